@@ -1,0 +1,5 @@
+"""Backends: the things whose speed is measured."""
+
+from backends.base import Backend, BackendError, BackendInfo, Chunk, Request, RequestError
+
+__all__ = ["Backend", "BackendError", "BackendInfo", "Chunk", "Request", "RequestError"]
