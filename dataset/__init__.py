@@ -1,0 +1,31 @@
+"""From a file of prompts to samples: read it, apply the chat template, bound the length."""
+
+from dataset.budget import LengthBudget
+from dataset.errors import DatasetError
+from dataset.files import file_sha256, resolve_dataset
+from dataset.preparation import OVERLONG_POLICIES, Overlong, Prepared, build_samples
+from dataset.rows import Row, read_rows
+from dataset.samples import Sample, read_samples, write_samples
+from dataset.statistics import LengthStatistics, length_statistics
+from dataset.tokenizer import Tokenizer, forgo_torch, load_tokenizer
+
+__all__ = [
+    "OVERLONG_POLICIES",
+    "DatasetError",
+    "LengthBudget",
+    "LengthStatistics",
+    "Overlong",
+    "Prepared",
+    "Row",
+    "Sample",
+    "Tokenizer",
+    "build_samples",
+    "file_sha256",
+    "forgo_torch",
+    "length_statistics",
+    "load_tokenizer",
+    "read_rows",
+    "read_samples",
+    "resolve_dataset",
+    "write_samples",
+]

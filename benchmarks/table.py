@@ -1,0 +1,108 @@
+"""Strict access to a TOML file: every complaint names the file and the key."""
+
+import codecs
+import difflib
+import math
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+FORMAT = 1
+
+
+class BenchmarkError(Exception):
+    """A benchmark cannot be found or read. The message says where, and what to do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """One table of a file. Getters return None for a key that is absent."""
+
+    path: Path
+    values: Mapping[str, Any]
+    prefix: str = ""
+
+    def fail(self, key: str, complaint: str) -> NoReturn:
+        raise BenchmarkError(f"{self.path}: `{self.prefix}{key}` {complaint}")
+
+    def missing(self, key: str) -> NoReturn:
+        self.fail(key, "is missing; add it above the first [table]")
+
+    def allow_only(self, keys: Collection[str]) -> None:
+        for key in self.values:
+            if key not in keys:
+                self.fail(key, f"is not a known key; {suggest(key, keys)}")
+
+    def table(self, key: str, keys: Collection[str]) -> "Table":
+        values = self.values.get(key, {})
+        if not isinstance(values, dict):
+            self._reject(key, f"a table, written [{self.prefix}{key}]")
+        table = Table(self.path, values, f"{self.prefix}{key}.")
+        table.allow_only(keys)
+        return table
+
+    def text(self, key: str) -> str | None:
+        value = self.values.get(key)
+        if value is None:
+            return None
+        if not isinstance(value, str) or not value.strip() or "\0" in value:
+            self._reject(key, "text in quotes")
+        return value.strip()
+
+    def integer(self, key: str, *, least: int = 1) -> int | None:
+        value = self.values.get(key)
+        if value is not None and not (type(value) is int and least <= value < 2**64):
+            self._reject(key, f"a whole number, {least} or more")
+        return value
+
+    def number(self, key: str, *, allow_zero: bool = False, most: float = math.inf) -> float | None:
+        value = self.values.get(key)
+        if value is None:
+            return None
+        in_range = type(value) in (int, float) and 0 <= value <= most and value < 2**64
+        if not in_range or (value == 0 and not allow_zero):
+            floor = "0 or more" if allow_zero else "above 0"
+            ceiling = f" and at most {most:g}" if most < math.inf else ""
+            self._reject(key, f"a number, {floor}{ceiling}")
+        return float(value)
+
+    def _reject(self, key: str, wanted: str) -> NoReturn:
+        self.fail(key, f"must be {wanted}, not {self.values[key]!r:.60}")
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    by_folded = {choice.casefold(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.casefold(), by_folded, n=1):
+        return f"did you mean `{by_folded[close[0]]}`?"
+    return f"the choices are {', '.join(choices)}"
+
+
+def read_table(path: Path, keys: Collection[str]) -> Table:
+    """The top level of a file, which may hold `keys` and must hold `format`."""
+    table = Table(path, _parse(path))
+    # The format comes first: a newer file is expected to have keys that we do not know.
+    if (found := table.integer("format")) not in (None, FORMAT):
+        table.fail("format", f"is {found}, but this version reads only {FORMAT}; upgrade it")
+    table.allow_only(["format", *keys])
+    if found is None:
+        table.fail("format", f"is missing; start the file with `format = {FORMAT}`")
+    return table
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise BenchmarkError(f"{path}: cannot be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BenchmarkError(f"{path}:{line}: is not UTF-8 text; save it as UTF-8") from error
+    except ValueError as error:
+        raise BenchmarkError(f"{path}: is not valid TOML: {error}") from error
+    except RecursionError as error:
+        raise BenchmarkError(f"{path}: is nested too deeply to be a benchmark") from error

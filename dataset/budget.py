@@ -1,0 +1,32 @@
+"""The length rule, for every backend."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class LengthBudget:
+    """templated prompt + max new tokens + the backend's reserved slots <= context length"""
+
+    max_input_tokens: int
+    max_new_tokens: int
+    context_length: int | None = None
+    reserved_slots: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_input_tokens < 1 or (
+            self.context_length is not None and self.context_length < 1
+        ):
+            raise ValueError(f"the input limit and context length must be 1 or more: {self}")
+        if self.max_new_tokens < 0 or self.reserved_slots < 0:
+            raise ValueError(f"new tokens and reserved slots must be 0 or more: {self}")
+
+    def context_needed(self, prompt_tokens: int) -> int:
+        return prompt_tokens + self.max_new_tokens + self.reserved_slots
+
+    @property
+    def prompt_limit(self) -> int:
+        """The most tokens that a templated prompt may have."""
+        if self.context_length is None:
+            return self.max_input_tokens
+        room = self.context_length - self.context_needed(0)
+        return max(min(self.max_input_tokens, room), 0)

@@ -1,0 +1,2 @@
+class DatasetError(Exception):
+    """The data or tokenizer cannot be used. The message says where, and what to do."""

@@ -1,0 +1,59 @@
+"""Find, hash and write data files."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from dataset.errors import DatasetError
+
+BUNDLED_FOLDER = Path(__file__).parent / "data"
+
+
+def resolve_dataset(name_or_path: str) -> Path:
+    """The file of a bundled set of this name, or else the file at this path."""
+    bundled = {path.stem: path for path in sorted(BUNDLED_FOLDER.glob("*.jsonl"))}
+    if name_or_path in bundled:
+        return bundled[name_or_path]
+    path = Path(name_or_path)
+    try:
+        path.stat()
+    except FileNotFoundError as error:
+        raise DatasetError(
+            f"{path}: no such file; name a JSONL file or a bundled set ({', '.join(bundled)})"
+        ) from error
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return path
+
+
+def file_sha256(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> DatasetError:
+    if isinstance(error, IsADirectoryError):
+        return DatasetError(f"{path}: is a folder; name a JSONL file")
+    return DatasetError(f"{path}: cannot be read: {error.strerror}")
+
+
+def write_lines(lines: Iterable[str], path: Path) -> None:
+    """Replace `path` in one step, so that nobody finds half a file there."""
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        if path.exists() and not path.is_file():
+            raise DatasetError(f"{path}: is a folder or a device; name a file to write")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        partial.replace(path)
+    except OSError as error:
+        raise DatasetError(f"{path}: cannot be written: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

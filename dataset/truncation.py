@@ -1,0 +1,79 @@
+"""Shorten a prompt without harming its chat template."""
+
+from collections.abc import Callable
+from functools import partial
+
+from dataset.errors import DatasetError
+from dataset.rows import Message, Prompt
+from dataset.template import encode_prompt
+from dataset.tokenizer import Tokenizer
+
+
+def truncate(prompt: Prompt, tokenizer: Tokenizer, limit: int) -> tuple[int, ...]:
+    """At most `limit` ids: the prompt, less the end of what the user wrote."""
+    if isinstance(prompt, tuple):
+        return _cut_ids(prompt, tokenizer, limit)
+
+    # Token counts do not add up across a cut, so each candidate is templated and counted whole.
+    def fits(candidate: Prompt) -> bool:
+        return len(encode_prompt(candidate, tokenizer)) <= limit
+
+    shorter = _cut_text(prompt, fits) if isinstance(prompt, str) else _cut_messages(prompt, fits)
+    ids = encode_prompt(shorter, tokenizer)
+    if len(ids) > limit:
+        raise _too_long_anyway(len(ids), limit)
+    return ids
+
+
+def _cut_text(text: str, fits: Callable[[str], bool]) -> str:
+    """A start of `text` that fits while one more character does not; else its first one."""
+    fitting, too_long = len(text) - len(text.lstrip()) + 1, len(text)
+    while too_long - fitting > 1:
+        # Growing from below keeps the work near the size of the limit, however long the text.
+        length = min((fitting + too_long) // 2, 2 * fitting + 1024)
+        if fits(text[:length]):
+            fitting = length
+        else:
+            too_long = length
+    return text[:fitting]
+
+
+def _cut_messages(messages: list[Message], fits: Callable[[Prompt], bool]) -> list[Message]:
+    def with_content(turn: int, content: str) -> list[Message]:
+        return [*messages[:turn], {**messages[turn], "content": content}, *messages[turn + 1 :]]
+
+    def fits_with(turn: int, content: str) -> bool:
+        return fits(with_content(turn, content))
+
+    user_turns = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
+    for turn in sorted(user_turns, key=lambda turn: -len(messages[turn]["content"])):
+        content = _cut_text(messages[turn]["content"], partial(fits_with, turn))
+        messages = with_content(turn, content)
+        if fits(messages):
+            break
+    return messages
+
+
+def _cut_ids(ids: tuple[int, ...], tokenizer: Tokenizer, limit: int) -> tuple[int, ...]:
+    # What two different prompts share at their ends is the template's closing part.
+    one, other = encode_prompt("a", tokenizer), encode_prompt("z", tokenizer)
+    closing = next(one[start:] for start in range(len(one) + 1) if _ends_with(other, one[start:]))
+    if len(one) > limit:
+        raise _too_long_anyway(len(one), limit)
+    if not _ends_with(ids, closing):
+        raise DatasetError(
+            "these token ids do not end as the model's chat template does, so there is no safe "
+            "place to cut them; use --overlong skip"
+        )
+    return ids[: limit - len(closing)] + closing
+
+
+def _ends_with(ids: tuple[int, ...], end: tuple[int, ...]) -> bool:
+    return ids[len(ids) - len(end) :] == end
+
+
+def _too_long_anyway(tokens: int, limit: int) -> DatasetError:
+    return DatasetError(
+        f"has {tokens:,} tokens even with the user's text cut away, and the limit is {limit:,}; "
+        "raise --max-input-tokens or --context-length, or use --overlong skip"
+    )
