@@ -2,7 +2,7 @@
 
 from dataset.budget import LengthBudget
 from dataset.errors import DatasetError
-from dataset.files import file_sha256, resolve_dataset
+from dataset.files import file_sha256, resolve_dataset, write_lines
 from dataset.preparation import OVERLONG_POLICIES, Overlong, Prepared, build_samples
 from dataset.rows import Row, read_rows
 from dataset.samples import Sample, read_samples, write_samples
@@ -27,5 +27,6 @@ __all__ = [
     "read_rows",
     "read_samples",
     "resolve_dataset",
+    "write_lines",
     "write_samples",
 ]

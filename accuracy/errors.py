@@ -1,0 +1,2 @@
+class ScoringError(Exception):
+    """There is nothing that can be scored. The message says why, and what to do."""
