@@ -1,5 +1,21 @@
 """Backends: the things whose speed is measured."""
 
-from backends.base import Backend, BackendError, BackendInfo, Chunk, Request, RequestError
+from backends.base import (
+    Backend,
+    BackendError,
+    BackendInfo,
+    Chunk,
+    DraftCounts,
+    Request,
+    RequestError,
+)
 
-__all__ = ["Backend", "BackendError", "BackendInfo", "Chunk", "Request", "RequestError"]
+__all__ = [
+    "Backend",
+    "BackendError",
+    "BackendInfo",
+    "Chunk",
+    "DraftCounts",
+    "Request",
+    "RequestError",
+]

@@ -30,12 +30,26 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DraftCounts:
+    """How speculation went for one reply."""
+
+    decode_steps: int
+    """Passes of the model after the one that gave the first token."""
+    drafted: Sequence[int]
+    """By draft position: the steps that proposed a token there."""
+    accepted: Sequence[int]
+    """By draft position: the steps in which that token saved a pass."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Chunk:
     """Tokens that arrived together. The last chunk of a reply, and no other, has a reason."""
 
     token_ids: Sequence[int]
     finish_reason: str | None = None
     """`stop` (the stop token is the last of `token_ids`) or `length`."""
+    drafts: DraftCounts | None = None
+    """In the last chunk, from a backend that speculates."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,6 +63,8 @@ class BackendInfo:
     """Context positions that the backend keeps for itself, beyond prompt and reply."""
     settings: Mapping[str, object] = field(default_factory=dict)
     """Effective settings, as JSON values, for the run's record. No secrets."""
+    deviations: Sequence[str] = ()
+    """Each way in which the backend's set-up departs from MLPerf's rules, in words."""
 
 
 class Backend(Protocol):

@@ -1,0 +1,137 @@
+"""The engine's side of the local backend.
+
+It receives (model, options) and answers with a `BackendInfo`. Then it receives (key, `Request`), or
+(key, None) to cancel, and sends lists of (key, `Chunk` or `RequestError`). A `BackendError` is its
+last word.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+from backends import local_wire
+from backends.base import BackendError, BackendInfo, Chunk, DraftCounts, Request, RequestError
+from mtp_engine import Completion, Engine, EngineConfig, ModelError, SamplingParams
+
+_HOLD_S = 0.25
+"""Tokens between a reply's first and last wait up to this long. No metric times them, and waking
+the harness at every step would take a core from the kernels."""
+
+
+@dataclass(slots=True)
+class _Reply:
+    key: int
+    begun: bool = False
+    held: list[int] = field(default_factory=list)
+
+
+class _Service:
+    def __init__(self, engine: Engine, connection: socket.socket) -> None:
+        self._engine, self._connection = engine, connection
+        self._replies: dict[int, _Reply] = {}
+        self._request_ids: dict[int, int] = {}
+        self._flushed_at = 0.0
+
+    def serve(self, inbox: SimpleQueue[Any]) -> None:
+        while True:
+            while not (self._engine.busy and inbox.empty()):
+                self._obey(*inbox.get())
+            self._step()
+
+    def _obey(self, key: int, request: Request | None) -> None:
+        if request is None:
+            if key in self._request_ids:
+                self._engine.cancel(self._request_ids[key])
+            return
+        try:
+            request_id = self._engine.submit(request.input_ids, _sampling_params(request))
+        except ValueError as error:
+            self._connection.sendall(local_wire.encode([(key, RequestError(str(error)))]))
+        else:
+            self._request_ids[key] = request_id
+            self._replies[request_id] = _Reply(key)
+
+    def _step(self) -> None:
+        outgoing = []
+        for update in self._engine.step():
+            reply = self._replies[update.request_id]
+            reply.held += update.token_ids
+            if update.completion or not reply.begun:
+                outgoing.append(self._release(reply, update.completion))
+            if update.completion:
+                del self._replies[update.request_id], self._request_ids[reply.key]
+        if (now := time.monotonic()) - self._flushed_at > _HOLD_S:
+            self._flushed_at = now
+            outgoing += [self._release(reply) for reply in self._replies.values() if reply.held]
+        if outgoing:
+            self._connection.sendall(local_wire.encode(outgoing))
+
+    def _release(self, reply: _Reply, end: Completion | None = None) -> tuple[int, Chunk]:
+        tokens, reply.held, reply.begun = reply.held, [], True
+        if end is None:
+            return reply.key, Chunk(token_ids=tokens)
+        drafts = None
+        if self._engine.config.draft_head is not None:
+            drafts = DraftCounts(
+                decode_steps=end.decode_steps, drafted=end.drafted, accepted=end.accepted
+            )
+        return reply.key, Chunk(token_ids=tokens, finish_reason=end.finish_reason, drafts=drafts)
+
+
+def _sampling_params(request: Request) -> SamplingParams:
+    return SamplingParams(
+        max_new_tokens=request.max_new_tokens,
+        min_new_tokens=request.min_new_tokens,
+        temperature=request.temperature,
+        top_k=request.top_k,
+        top_p=request.top_p,
+        seed=request.seed,
+        stop_token_ids=request.stop_token_ids,
+        ignore_eos=request.ignore_eos,
+    )
+
+
+def _describe(model: str, engine: Engine) -> BackendInfo:
+    deviations = []
+    if engine.head_is_self_trained:
+        deviations.append("speculative decoding with a self-trained draft head")
+    return BackendInfo(
+        name="local",
+        model=model,
+        context_length=engine.context_length,
+        settings={"runner": "cpu", **asdict(engine.config)},
+        deviations=deviations,
+    )
+
+
+def _listen(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
+    """Feed the inbox. When the harness has gone, however it went, end the process at once."""
+    stream = connection.makefile("rb")
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            inbox.put(local_wire.read(stream))
+    os._exit(0)
+
+
+def main(descriptor: int) -> None:
+    connection = socket.socket(fileno=descriptor)
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    model, options = inbox.get()
+    with contextlib.suppress(ConnectionError):
+        try:
+            engine = Engine(model, EngineConfig(**options))
+            connection.sendall(local_wire.encode(_describe(model, engine)))
+            _Service(engine, connection).serve(inbox)
+        except (ModelError, ValueError) as error:
+            connection.sendall(local_wire.encode(BackendError(str(error))))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

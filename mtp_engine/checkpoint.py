@@ -1,0 +1,122 @@
+"""Find a model's files, on disk or on the hub, and read its configuration and tensors."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - teaches NumPy, and so safetensors, about bfloat16
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from mtp_engine.types import Floats, ModelError
+
+_INDEX = "model.safetensors.index.json"
+_HUB_FILES = ["config.json", "generation_config.json", _INDEX, "model*.safetensors"]
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+
+
+def locate(name: str) -> Path:
+    """The folder of a model. One that is in the hub's cache is used without asking the hub."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str) and _is_complete(Path(cached).parent):
+            return Path(cached).parent
+        return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+    except Exception as error:  # the hub client's errors have no common base
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise ModelError(
+            f"{name} is neither a folder nor a model that the hub would give ({reason}). "
+            "Check the name, and log in to the hub if the model is gated."
+        ) from error
+
+
+def _is_complete(folder: Path) -> bool:
+    shards = _shards(folder)
+    return bool(shards) and all(shard.exists() for shard in shards)
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (folder / _INDEX).exists():
+        names = read_json(folder / _INDEX).get("weight_map", {}).values()
+        return [folder / name for name in sorted(set(names))]
+    single = folder / "model.safetensors"
+    return [single] if single.exists() else sorted(folder.glob("*.safetensors"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content
+
+
+class Tensors:
+    """The tensors of a folder, read one at a time so that only one copy of a model is in memory."""
+
+    def __init__(self, folder: Path, files: dict[str, Path], prefix: str = "") -> None:
+        self.folder, self._files, self._prefix = folder, files, prefix
+
+    @classmethod
+    def open(cls, folder: Path) -> "Tensors":
+        files: dict[str, Path] = {}
+        for shard in _shards(folder):
+            try:
+                with safe_open(shard, "np") as opened:
+                    files |= dict.fromkeys(opened.keys(), shard)
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"cannot read {shard} ({error}). Download it again.") from error
+        if not files:
+            raise ModelError(f"{folder} has no .safetensors weights. Save it in that format.")
+        return cls(folder, files)
+
+    def under(self, prefix: str) -> "Tensors":
+        return Tensors(self.folder, self._files, self._prefix + prefix)
+
+    def prefix_of(self, ending: str) -> str | None:
+        """What stands before `ending` in the first name that has it."""
+        names = sorted(name for name in self._files if name.endswith(ending))
+        return names[0].removesuffix(ending) if names else None
+
+    def file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in set(self._files.values()))
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._files
+
+    def read(self, name: str, *shape: int) -> NDArray[Any]:
+        """A floating-point tensor, as stored."""
+        return self._read(name, _FLOAT_TYPES, shape)
+
+    def vector(self, name: str, size: int) -> Floats:
+        return self.read(name, size).astype(np.float32)
+
+    def integers(self, name: str) -> NDArray[np.int64]:
+        return self._read(name, ("I64", "I32"), None).astype(np.int64).ravel()
+
+    def _read(
+        self, name: str, types: tuple[str, ...], shape: tuple[int, ...] | None
+    ) -> NDArray[Any]:
+        name = self._prefix + name
+        if name not in self._files:
+            raise ModelError(f"{self.folder} lacks the tensor {name}")
+        with safe_open(self._files[name], "np") as opened:
+            header = opened.get_slice(name)
+            where = f"{self._files[name]}: {name}"
+            if header.get_dtype() not in types:
+                raise ModelError(f"{where} is {header.get_dtype()}, not {' or '.join(types)}")
+            if shape is not None and tuple(header.get_shape()) != shape:
+                raise ModelError(
+                    f"{where} has shape {header.get_shape()}, but config.json needs {list(shape)}"
+                )
+            tensor: NDArray[Any] = opened.get_tensor(name)
+            return tensor

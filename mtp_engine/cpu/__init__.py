@@ -1,0 +1,1 @@
+"""The `cpu` runner: the Llama family on Numba kernels."""

@@ -1,0 +1,1 @@
+"""Numba kernels. Each output's arithmetic has a fixed order, whatever the batch or thread count."""

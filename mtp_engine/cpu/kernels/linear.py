@@ -1,0 +1,74 @@
+"""Linear layers over packed weights. A task is a run of panels, for all rows."""
+
+import numpy as np
+
+from mtp_engine.cpu.kernels.memory import Record, integer, kernel, layout
+from mtp_engine.cpu.kernels.simd import VECTOR_BYTES, exp, load, splat, store
+from mtp_engine.cpu.kernels.tile import PANEL_BYTES, TILE_ROWS, multiply_tile
+
+STORE, ADD, SWIGLU = range(3)
+"""What becomes of a product. For SWIGLU each panel holds gate columns, then their up columns."""
+
+LINEAR = layout(
+    "kind", "rows", "x", "x_stride", "out", "out_stride",
+    "weights", "storage", "panels", "depth", "step_bytes", "bias", "mode",
+)  # fmt: skip
+
+_BLOCK_BYTES = 256 * 1024
+"""Rows are taken in blocks of about this size, which stay in the second-level cache."""
+_STREAM_AHEAD = 2048
+"""With one tile of rows, memory sets the pace: prefetch this many bytes down the same stream."""
+
+
+@kernel
+def count_linear(op: Record, threads: int) -> int:
+    """Long streams when memory sets the pace; short tasks, which balance, when arithmetic does."""
+    per_thread = 1 if integer(op.rows, 0) <= TILE_ROWS else 6
+    return int(min(op.panels, threads * per_thread))
+
+
+@kernel
+def _swiglu(sums: int, rows: int, out: int, out_stride: int) -> None:
+    for row in range(rows):
+        gate = load(sums + row * PANEL_BYTES)
+        up = load(sums + row * PANEL_BYTES + VECTOR_BYTES)
+        store(out + row * out_stride, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+
+
+@kernel
+def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int) -> None:
+    panel_bytes = op.depth * op.step_bytes
+    panel = op.weights + index * panel_bytes
+    tiles = (last - first + TILE_ROWS - 1) // TILE_ROWS
+    for tile in range(tiles):
+        row = first + (last - first) * tile // tiles
+        rows = first + (last - first) * (tile + 1) // tiles - row
+        if tiles == 1:
+            ahead = panel + _STREAM_AHEAD, op.step_bytes
+        else:  # each tile fetches its share of the next panel
+            share = (op.step_bytes + tiles - 1) // tiles
+            ahead = panel + panel_bytes + panel_bytes * tile // tiles, share
+        out = op.out + row * op.out_stride
+        gated = op.mode == SWIGLU
+        multiply_tile(
+            op.storage,
+            rows,
+            op.depth,
+            (op.x + row * op.x_stride, op.x_stride),
+            (panel, op.step_bytes),
+            op.bias + index * PANEL_BYTES,
+            (scratch, PANEL_BYTES) if gated else (out + index * PANEL_BYTES, op.out_stride),
+            np.int64(op.mode == ADD),
+            ahead,
+        )
+        if gated:
+            _swiglu(scratch, rows, out + index * VECTOR_BYTES, op.out_stride)
+
+
+@kernel
+def run_linear(op: Record, task: int, tasks: int, scratch: int) -> None:
+    rows = integer(op.rows, 0)
+    block = max(_BLOCK_BYTES // (op.x_stride * TILE_ROWS), 4) * TILE_ROWS
+    for first in range(0, rows, block):
+        for index in range(op.panels * task // tasks, op.panels * (task + 1) // tasks):
+            _multiply_panel(op, index, first, min(first + block, rows), scratch)

@@ -1,0 +1,117 @@
+"""A float32 vector as wide as the host's registers, as a Numba type."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config, types
+from numba.extending import models, overload, register_model
+
+from mtp_engine.cpu.kernels.memory import FLOAT, call, pointer_to, primitive
+
+# NUMBA_CPU_FEATURES, where it is set, is what Numba compiles for.
+_FEATURES = config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = binding.get_host_cpu_features().flatten()
+
+LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
+"""One AVX-512 or AVX2 register, or two NEON registers."""
+VECTOR_BYTES = LANES * FLOAT
+
+I32 = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INTS = ir.VectorType(I32, LANES)
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: VectorType) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+vector = VectorType()
+
+
+def emit_load(builder: ir.IRBuilder, address: ir.Value, of: ir.Type = FLOATS) -> ir.Value:
+    return builder.load(pointer_to(builder, address, of), align=1)
+
+
+def emit_store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    builder.store(value, pointer_to(builder, address, FLOATS), align=1)
+
+
+def emit_splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    first = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, INTS(0))
+
+
+def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+    """Combine all lanes, by halves."""
+    for bit in reversed(range(LANES.bit_length() - 1)):
+        swapped = INTS([lane ^ (1 << bit) for lane in range(LANES)])
+        value = combine(builder, value, builder.shuffle_vector(value, value, swapped))
+    return builder.extract_element(value, I32(0))
+
+
+load = primitive(vector, types.int64)(emit_load)
+store = primitive(types.void, types.int64, vector)(emit_store)
+splat = primitive(vector, types.float32)(emit_splat)
+maximum = primitive(vector, vector, vector)(_larger)
+
+
+@primitive(types.float32, vector)
+def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return _fold(builder, value, ir.IRBuilder.fadd)
+
+
+@primitive(types.float32, vector)
+def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return _fold(builder, value, _larger)
+
+
+@primitive(vector, vector)
+def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """e^x as 2^n e^r with |r| <= ln(2)/2. Exactly 0 below -60, which keeps denormals away."""
+    x = builder.select(builder.fcmp_ordered(">", x, FLOATS(87.0)), FLOATS(87.0), x)
+    rounder = FLOATS(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+    shifted = emit_fma(builder, x, FLOATS(1 / math.log(2)), rounder)
+    n = builder.fsub(shifted, rounder)
+    ln2_head = 355 / 512  # so few bits that n times it is exact
+    r = emit_fma(builder, n, FLOATS(-ln2_head), x)
+    r = emit_fma(builder, n, FLOATS(ln2_head - math.log(2)), r)
+    series = FLOATS(1 / math.factorial(7))
+    for degree in reversed(range(7)):
+        series = emit_fma(builder, series, r, FLOATS(1 / math.factorial(degree)))
+    exponent = builder.shl(builder.add(builder.bitcast(shifted, INTS), INTS(127)), INTS(23))
+    result = builder.fmul(series, builder.bitcast(exponent, FLOATS))
+    return builder.select(builder.fcmp_ordered("<", x, FLOATS(-60.0)), FLOATS(0.0), result)
+
+
+def _define_operator(operation: Callable[..., Any], instruction: Callable[..., ir.Value]) -> None:
+    apply = primitive(vector, vector, vector)(instruction)
+
+    def implementation(a, b):  # type: ignore[no-untyped-def]
+        return (lambda a, b: apply(a, b)) if a == b == vector else None
+
+    overload(operation)(implementation)
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)

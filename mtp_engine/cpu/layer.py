@@ -1,0 +1,122 @@
+"""A Llama-family decoder layer: its weights, its KV cache and its operations."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtp_engine.checkpoint import Tensors
+from mtp_engine.cpu.batch import BLOCK_TOKENS, Batch
+from mtp_engine.cpu.buffers import Arena, activations, round_up, zeros
+from mtp_engine.cpu.kernels.attention import ATTENTION, PAGE_SIZE
+from mtp_engine.cpu.kernels.dispatch import OP_ATTENTION, OP_CACHE_WRITE
+from mtp_engine.cpu.kernels.linear import ADD, SWIGLU
+from mtp_engine.cpu.kernels.tile import PANEL, TILE_ROWS
+from mtp_engine.cpu.program import Program
+from mtp_engine.cpu.weights import interleave, pack, stack
+from mtp_engine.model_config import ModelConfig
+from mtp_engine.rope import rotations
+from mtp_engine.runner import Capacity
+from mtp_engine.types import Floats
+
+
+def page_floats(config: ModelConfig) -> int:
+    """The size of one KV head's page in one layer."""
+    return PAGE_SIZE * (config.head_dim + round_up(config.head_dim, PANEL))
+
+
+def scratch_floats(config: ModelConfig, context_length: int) -> int:
+    """What one thread needs: a block's mixed values, scores and totals, or a tile of sums."""
+    per_head = round_up(config.head_dim, PANEL) + context_length + 2 * PAGE_SIZE + 1
+    return max(BLOCK_TOKENS * config.group * per_head, TILE_ROWS * PANEL)
+
+
+class Workspace:
+    """What the layers of one model share."""
+
+    def __init__(self, config: ModelConfig, capacity: Capacity, batch: Batch) -> None:
+        self.config, self.capacity, self.batch = config, capacity, batch
+        self.arena = Arena()
+        rows, heads = capacity.rows, config.heads
+        self.residual = activations(rows, config.hidden_size)
+        self.normed = activations(rows, config.hidden_size)
+        self.qkv = activations(rows, (heads + 2 * config.kv_heads) * config.head_dim)
+        self.queries = zeros((config.kv_heads, rows * config.group, config.head_dim))
+        self.attended = activations(rows, heads * config.head_dim)
+        self.gated = activations(rows, config.intermediate_size)
+        self.rotations = rotations(config.rope, capacity.context_length)
+
+
+class Layer:
+    def __init__(
+        self, space: Workspace, tensors: Tensors, window: int | None, input_size: int | None = None
+    ) -> None:
+        config = space.config
+        hidden, inner = config.hidden_size, config.intermediate_size
+        q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+        def projection(name: str, outputs: int, depth: int) -> tuple[NDArray[Any], Floats]:
+            has_bias = f"{name}.bias" in tensors
+            bias = tensors.vector(f"{name}.bias", outputs) if has_bias else np.zeros(outputs, "f")
+            return tensors.read(f"{name}.weight", outputs, depth), bias
+
+        def head_norm(name: str) -> Floats | None:
+            return tensors.vector(name, config.head_dim) if config.qk_norm else None
+
+        qkv = [
+            projection(f"self_attn.{name}_proj", size, input_size or hidden)
+            for name, size in (("q", q_size), ("k", kv_size), ("v", kv_size))
+        ]
+        gate, up = (projection(f"mlp.{name}_proj", inner, hidden) for name in ("gate", "up"))
+        self._qkv = pack(space.arena, *(stack(list(parts)) for parts in zip(*qkv, strict=True)))
+        self._out = pack(space.arena, *projection("self_attn.o_proj", hidden, q_size))
+        self._gate_up = pack(space.arena, *map(interleave, gate, up))
+        self._down = pack(space.arena, *projection("mlp.down_proj", hidden, inner))
+        self._input_norm = tensors.vector("input_layernorm.weight", hidden)
+        self._mlp_norm = tensors.vector("post_attention_layernorm.weight", hidden)
+
+        self._space = space
+        batch = space.batch
+        cache = zeros((config.kv_heads, space.capacity.pages, page_floats(config)))
+        self._attention: dict[str, NDArray[Any] | float | None] = {
+            "rows": batch.rows,
+            "positions": batch.positions,
+            "table_starts": batch.table_starts,
+            "tables": batch.tables,
+            "block_count": batch.block_count,
+            "block_starts": batch.block_starts,
+            "qkv": space.qkv,
+            "queries": space.queries,
+            "out": space.attended,
+            "cache": cache,
+            "page_bytes": cache.strides[1],
+            "zeros": np.zeros(PANEL, np.float32),
+            "rotations": space.rotations,
+            "q_norm": head_norm("self_attn.q_norm.weight"),
+            "k_norm": head_norm("self_attn.k_norm.weight"),
+            "kv_heads": config.kv_heads,
+            "group": config.group,
+            "head_dim": config.head_dim,
+            "value_width": round_up(config.head_dim, PANEL),
+            "window": window or space.capacity.context_length,
+            "eps": config.norm_eps,
+            "scale": config.head_dim**-0.5,
+        }
+
+    def write_cache(self, program: Program, x: Floats | None = None) -> None:
+        """The first half: queries, keys and values of `x`, by default the normed residual."""
+        space, rows = self._space, self._space.batch.rows
+        if x is None:
+            x = space.normed
+            program.norm(rows, space.residual, self._input_norm, space.config.norm_eps, x)
+        program.linear(rows, x, self._qkv, space.qkv)
+        program.append(ATTENTION, kind=OP_CACHE_WRITE, **self._attention)
+
+    def update_residual(self, program: Program) -> None:
+        """The second half: attention and the MLP."""
+        space, rows = self._space, self._space.batch.rows
+        program.append(ATTENTION, kind=OP_ATTENTION, **self._attention)
+        program.linear(rows, space.attended, self._out, space.residual, ADD)
+        program.norm(rows, space.residual, self._mlp_norm, space.config.norm_eps, space.normed)
+        program.linear(rows, space.normed, self._gate_up, space.gated, SWIGLU)
+        program.linear(rows, space.gated, self._down, space.residual, ADD)

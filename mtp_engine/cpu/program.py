@@ -1,0 +1,77 @@
+"""A forward pass as a table of operations, written once and run at every step."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtp_engine.cpu.buffers import address
+from mtp_engine.cpu.kernels.dispatch import OP_BYTES, OP_LINEAR, OP_ROWWISE
+from mtp_engine.cpu.kernels.linear import LINEAR, STORE
+from mtp_engine.cpu.kernels.rowwise import ROWWISE
+from mtp_engine.cpu.weights import Matrix
+from mtp_engine.types import Floats
+
+Counter = NDArray[np.int64]
+"""An array of one element, from which an operation reads its number of rows when it runs."""
+
+
+class Program:
+    def __init__(self) -> None:
+        self._table = np.zeros((1, OP_BYTES), np.uint8)
+        self._operands: list[NDArray[Any]] = []  # the table holds only their addresses
+        self.address = address(self._table)
+        self.length = 0
+
+    def __add__(self, other: "Program") -> "Program":
+        both = Program()
+        both._table = np.concatenate([self._table[: self.length], other._table])
+        both._operands = self._operands + other._operands
+        both.address, both.length = address(both._table), self.length + other.length
+        return both
+
+    def append(self, layout: np.dtype[Any], **fields: NDArray[Any] | float | None) -> None:
+        """Add an operation. An array stands for its address, and fills its `_stride` field too."""
+        if self.length == len(self._table):
+            self._table = np.concatenate([self._table, np.zeros_like(self._table)])
+            self.address = address(self._table)
+        op = self._table[self.length, : layout.itemsize].view(layout)
+        for name, value in fields.items():
+            if isinstance(value, np.ndarray):
+                self._operands.append(value)
+                op[name] = address(value)
+                if f"{name}_stride" in (layout.names or ()):
+                    op[f"{name}_stride"] = value.strides[0]
+            elif value is not None:
+                op[name] = value
+        self.length += 1
+
+    def linear(
+        self, rows: Counter, x: Floats, matrix: Matrix, out: Floats, mode: int = STORE
+    ) -> None:
+        self.append(
+            LINEAR,
+            kind=OP_LINEAR,
+            rows=rows,
+            x=x,
+            out=out,
+            weights=matrix.panels,
+            storage=matrix.storage,
+            panels=len(matrix.panels),
+            depth=matrix.panels.shape[1],
+            step_bytes=matrix.panels.strides[1],
+            bias=matrix.bias,
+            mode=mode,
+        )
+
+    def norm(self, rows: Counter, x: Floats, weight: Floats, eps: float, out: Floats) -> None:
+        size = x.shape[1]
+        self.append(
+            ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, weight=weight, eps=eps
+        )
+
+    def copy(
+        self, rows: Counter, x: Floats, out: Floats, sources: NDArray[np.int64] | None = None
+    ) -> None:
+        size = x.shape[1]
+        self.append(ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, sources=sources)

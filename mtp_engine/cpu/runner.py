@@ -1,0 +1,81 @@
+"""The target model on the CPU."""
+
+from collections.abc import Sequence
+
+from mtp_engine.checkpoint import Tensors
+from mtp_engine.cpu.batch import Batch
+from mtp_engine.cpu.buffers import activations
+from mtp_engine.cpu.head import CpuHead
+from mtp_engine.cpu.kernels.attention import PAGE_SIZE
+from mtp_engine.cpu.kernels.memory import FLOAT
+from mtp_engine.cpu.kernels.tile import TILE_ROWS
+from mtp_engine.cpu.layer import Layer, Workspace, page_floats, scratch_floats
+from mtp_engine.cpu.program import Program
+from mtp_engine.cpu.team import Team
+from mtp_engine.cpu.weights import pack
+from mtp_engine.heads import HeadCheckpoint
+from mtp_engine.model_config import ModelConfig
+from mtp_engine.runner import Capacity, Forward, Span
+
+
+class CpuRunner:
+    page_size = PAGE_SIZE
+    cheap_rows = 2 * TILE_ROWS
+    delayed_sampling = False
+    """The default: planning a step takes a core from the kernels, so it hides nothing."""
+
+    @staticmethod
+    def page_bytes(config: ModelConfig, layers: int) -> int:
+        return layers * config.kv_heads * page_floats(config) * FLOAT
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        tensors: Tensors,
+        head: HeadCheckpoint | None,
+        capacity: Capacity,
+        threads: int,
+    ) -> None:
+        self.capacity = capacity
+        self._batch = batch = Batch(capacity)
+        self._space = space = Workspace(config, capacity, batch)
+        self._program = program = Program()
+        size, table = config.hidden_size, (config.vocab_size, config.hidden_size)
+
+        self._embedding = pack(space.arena, tensors.read("model.embed_tokens.weight", *table))
+        lm_head = self._embedding
+        if not config.tied_embeddings:
+            lm_head = pack(space.arena, tensors.read("lm_head.weight", *table))
+        self._hidden = activations(capacity.rows, size)
+        self._logits = activations(capacity.outputs, config.vocab_size)
+        taps = head.eagle3.taps if head and head.eagle3 else ()
+        self._features = activations(capacity.rows, len(taps) * size) if taps else self._hidden
+
+        def tap(entering: int) -> None:
+            for slot in (slot for slot, layer in enumerate(taps) if layer == entering):
+                program.copy(batch.rows, space.residual, self._features[:, slot * size :])
+
+        for index, window in enumerate(config.windows):
+            tap(index)
+            layer = Layer(space, tensors.under(f"model.layers.{index}."), window)
+            layer.write_cache(program)
+            layer.update_residual(program)
+        tap(config.layers)
+        norm = tensors.vector("model.norm.weight", size)
+        program.norm(batch.rows, space.residual, norm, config.norm_eps, self._hidden)
+        program.copy(batch.output_count, self._hidden, space.normed, batch.output_rows)
+        program.linear(batch.output_count, space.normed, lm_head, self._logits)
+
+        shapes = [config, head.config] if head else [config]
+        scratch = max(scratch_floats(shape, capacity.context_length) for shape in shapes)
+        self._team = Team(threads, scratch)
+        self.head = head and CpuHead(head, space, self._embedding, lm_head, self._team)
+
+    def forward(self, spans: Sequence[Span]) -> Forward:
+        rows, outputs = self._batch.load(spans)
+        self._space.residual[:rows] = self._embedding.rows(self._batch.tokens[:rows])
+        self._team.run(self._program)
+        return Forward(self._logits[:outputs], self._hidden[:rows], self._features[:rows])
+
+    def close(self) -> None:
+        self._team.close()

@@ -1,0 +1,46 @@
+"""The threads that run programs."""
+
+import threading
+
+import numpy as np
+
+from mtp_engine.cpu.buffers import address, zeros
+from mtp_engine.cpu.kernels.dispatch import BOARD_BYTES, work
+from mtp_engine.cpu.program import Program
+
+
+class Team:
+    """The calling thread leads; `threads - 1` helpers join in. None of them holds the GIL."""
+
+    def __init__(self, threads: int, scratch_floats: int) -> None:
+        self._threads = threads
+        self._board = zeros((BOARD_BYTES,), np.uint8)
+        self._scratch = [zeros((scratch_floats,)) for _ in range(threads)]
+        self._leader = address(self._board), address(self._scratch[0])
+        self._closed = False
+        self._alarms = [threading.Event() for _ in range(threads - 1)]
+        self.run(Program())  # compile here, not in every helper at once
+        self._helpers = [
+            threading.Thread(target=self._help, args=pair, name="kernel-helper", daemon=True)
+            for pair in zip(self._alarms, map(address, self._scratch[1:]), strict=True)
+        ]
+        for helper in self._helpers:
+            helper.start()
+
+    def run(self, program: Program) -> None:
+        for alarm in self._alarms:
+            if not alarm.is_set():
+                alarm.set()
+        work(*self._leader, program.address, program.length, self._threads)
+
+    def close(self) -> None:
+        self._closed = True
+        for alarm, helper in zip(self._alarms, self._helpers, strict=True):
+            alarm.set()
+            helper.join()
+
+    def _help(self, alarm: threading.Event, scratch: int) -> None:
+        while not self._closed:
+            alarm.wait()
+            alarm.clear()
+            work(address(self._board), scratch, 0, 0, self._threads)

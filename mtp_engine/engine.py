@@ -1,0 +1,136 @@
+"""The generation loop: plan a step, run it, commit its tokens."""
+
+import itertools
+import operator
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from mtp_engine import speculation, worker
+from mtp_engine.kv_cache import PagePool
+from mtp_engine.loading import load
+from mtp_engine.scheduler import Scheduler
+from mtp_engine.sequence import Sequence
+from mtp_engine.types import Completion, EngineConfig, SamplingParams, Update
+from mtp_engine.work import Outcome, Work
+
+
+class Engine:
+    """A model, loaded and compiled. Use it from one thread."""
+
+    def __init__(self, model: str, config: EngineConfig | None = None) -> None:
+        loaded = load(model, config or EngineConfig())
+        self.config = config = loaded.config
+        self._runner, self._model, self._head = loaded.runner, loaded.model, loaded.head
+        capacity = self._runner.capacity
+        if config.speculative_steps is None:
+            drafts = speculation.adaptive_drafts(self._runner.cheap_rows)
+        else:
+            drafts = speculation.fixed_drafts(config.speculative_steps)
+        self._pool = PagePool(capacity.pages, capacity.page_size)
+        self._scheduler = Scheduler(self._pool, config.max_batch_size, config.prefill_chunk, drafts)
+        self._request_ids = itertools.count()
+        self._ended: list[Update] = []
+        self._device = ThreadPoolExecutor(1, "engine-worker")  # starts its thread on first use
+        self._launched: tuple[list[Work], Future[list[Outcome]]] | None = None
+
+    @property
+    def context_length(self) -> int:
+        return self._runner.capacity.context_length
+
+    @property
+    def head_is_self_trained(self) -> bool:
+        """Whether the draft head in use came from `train-head`."""
+        return self._head is not None and self._head.self_trained
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has more to return."""
+        return bool(self._scheduler or self._ended)
+
+    def submit(self, prompt: Iterable[int], params: SamplingParams | None = None) -> int:
+        """Queue a request and return its id. One that can never run is a ValueError."""
+        return self._enqueue(self._validated(prompt, params or SamplingParams()))
+
+    def cancel(self, request_id: int) -> None:
+        """End a request, unless it has ended. The next step returns what it had generated."""
+        if sequence := self._scheduler.remove(request_id):
+            sequence.finish_reason = "cancelled"
+            self._ended.append(Update(request_id, [], sequence.completion()))
+
+    def step(self) -> list[Update]:
+        """Advance every running request. The step that ends a prompt returns its first token."""
+        if self._ended:
+            ended, self._ended = self._ended, []
+            return ended
+        if self.config.delayed_sampling:
+            return self._delayed_step()
+        plan = self._scheduler.plan()
+        return self._scheduler.commit(plan, worker.execute(self._runner, plan))
+
+    def _delayed_step(self) -> list[Update]:
+        """Launch the next step before reading this one, so that all host work overlaps it."""
+        plan, outcomes = self._launched or self._launch()
+        self._launched = self._launch()
+        return self._scheduler.commit(plan, outcomes.result())
+
+    def _launch(self) -> tuple[list[Work], Future[list[Outcome]]]:
+        plan = self._scheduler.plan()
+        return plan, self._device.submit(worker.execute, self._runner, plan)
+
+    def generate(
+        self, prompts: Iterable[Iterable[int]], params: SamplingParams | None = None
+    ) -> list[Completion]:
+        """Run prompts to their end, and return the results in order."""
+        if self.busy:
+            raise RuntimeError("generate() would swallow the updates of the requests under way")
+        sequences = [self._validated(prompt, params or SamplingParams()) for prompt in prompts]
+        request_ids = [self._enqueue(sequence) for sequence in sequences]
+        results: dict[int, Completion] = {}
+        while self.busy:
+            results |= {u.request_id: u.completion for u in self.step() if u.completion}
+        return [results[request_id] for request_id in request_ids]
+
+    def close(self) -> None:
+        self._device.shutdown(cancel_futures=True)
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _validated(self, prompt: Iterable[int], params: SamplingParams) -> Sequence:
+        tokens = self._token_ids(prompt, "the prompt")
+        stops = self._token_ids(params.stop_token_ids, "stop_token_ids")
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        if len(tokens) > self.context_length:
+            raise ValueError(
+                f"the prompt has {len(tokens)} tokens, and the context holds {self.context_length}"
+            )
+        if not params.ignore_eos:
+            stops += (eos for eos in self._model.eos_token_ids if 0 <= eos < self._model.vocab_size)
+        request_id = next(self._request_ids)
+        return Sequence(request_id, tokens, params, frozenset(stops), self.context_length)
+
+    def _token_ids(self, values: Iterable[int], name: str) -> list[int]:
+        try:
+            tokens = list(map(operator.index, values))
+        except TypeError:
+            raise ValueError(f"{name} must be a list of token ids") from None
+        size = self._model.vocab_size
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < size:
+                raise ValueError(
+                    f"{name} has token {token}, and the model's run from 0 to {size - 1}"
+                )
+        return tokens
+
+    def _enqueue(self, sequence: Sequence) -> int:
+        if sequence.finish_reason:
+            self._ended.append(Update(sequence.request_id, [], sequence.completion()))
+        else:
+            self._scheduler.add(sequence)
+        return sequence.request_id

@@ -1,0 +1,151 @@
+"""Find a draft head, read its configuration, and check that it was made for the model."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtp_engine.checkpoint import Tensors, locate, read_json
+from mtp_engine.model_config import ModelConfig, parse_model_config
+from mtp_engine.types import EngineConfig, ModelError
+
+HEAD_FORMAT = 1
+PROVENANCE_KEY = "loadgen_harness"
+"""Under this key of its config.json, a head that we trained records its format and its target."""
+SHIPPED_HEADS = Path(__file__).parent / "shipped_heads"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Eagle3:
+    taps: tuple[int, ...]
+    """The head reads the residual stream as it enters these layers of the target."""
+    norm_before_fc: bool
+    norm_each_tap: bool
+    norm_before_residual: bool
+    norm_output: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HeadCheckpoint:
+    tensors: Tensors
+    layer: Tensors
+    """The tensors of its one decoder layer."""
+    config: ModelConfig
+    vocabulary: NDArray[np.int64] | None
+    """The target's id for each token that the head can draft; None if it has them all."""
+    eagle3: Eagle3 | None
+    """None for a DeepSeek-style MTP layer."""
+    self_trained: bool
+
+
+def fingerprint(config: ModelConfig, tensors: Tensors) -> str:
+    """Tells fine-tunes of a model apart. It hashes signs, which survive a change of float type."""
+    name = f"model.layers.{config.layers - 1}.self_attn.o_proj.weight"
+    weight = tensors.read(name, config.hidden_size, config.heads * config.head_dim)
+    return hashlib.sha256(np.packbits(np.signbit(weight)).tobytes()).hexdigest()
+
+
+def choose_head(
+    options: EngineConfig, target: ModelConfig, tensors: Tensors
+) -> HeadCheckpoint | None:
+    """The head that was asked for, else the model's own MTP layer, else one shipped for it."""
+    if options.speculative_steps == 0:
+        return None
+    if options.draft_head is not None:
+        return read_head(locate(options.draft_head), target, tensors)
+    if tensors.prefix_of("eh_proj.weight") is not None:
+        return read_head(tensors.folder, target, tensors)
+    ours = fingerprint(target, tensors)
+    for path in sorted(SHIPPED_HEADS.glob("*/config.json")):
+        if read_json(path)[PROVENANCE_KEY]["target_fingerprint"] == ours:
+            return read_head(path.parent, target, tensors)
+    if options.speculative_steps:
+        raise ModelError(
+            "this model has no draft head to speculate with. "
+            "Name one with --draft-head, or make one with `loadgen-harness train-head`."
+        )
+    return None
+
+
+def read_head(folder: Path, target: ModelConfig, target_tensors: Tensors) -> HeadCheckpoint:
+    source = folder / "config.json"
+    raw = read_json(source)
+    raw |= raw.get("transformer_layer_config") or {}  # where speculators keeps the layer's shape
+    tensors = Tensors.open(folder)
+    if (prefix := tensors.prefix_of("eh_proj.weight")) is not None:
+        eagle3 = None
+    elif (prefix := tensors.prefix_of("hidden_norm.weight")) is not None:
+        eagle3 = _read_eagle3(raw, target, source)
+        if raw.get("num_hidden_layers", 1) != 1:
+            raise ModelError(f"{source}: only EAGLE-3 heads of one layer are supported")
+    else:
+        raise ModelError(
+            f"{folder} is not a draft head: it has neither an MTP layer's eh_proj.weight "
+            "nor an EAGLE-3 head's hidden_norm.weight"
+        )
+    config = parse_model_config(raw, source)
+    _check_fit(raw, config, target, target_tensors, source)
+    return HeadCheckpoint(
+        tensors=tensors,
+        layer=tensors.under(prefix),
+        config=config,
+        vocabulary=_read_vocabulary(tensors, target),
+        eagle3=eagle3,
+        self_trained=PROVENANCE_KEY in raw,
+    )
+
+
+def _check_fit(
+    raw: dict[str, Any], head: ModelConfig, target: ModelConfig, tensors: Tensors, source: Path
+) -> None:
+    def refuse(reason: str) -> ModelError:
+        return ModelError(
+            f"the head in {source.parent} was made for another model: {reason}. "
+            "Use a head made for this one, or make one with `loadgen-harness train-head`."
+        )
+
+    states = raw.get("target_hidden_size") or head.hidden_size
+    if states != target.hidden_size:
+        raise refuse(f"it reads states of size {states}, and this model's are {target.hidden_size}")
+    if head.vocab_size != target.vocab_size:
+        raise refuse(f"it knows {head.vocab_size} tokens, and this model {target.vocab_size}")
+    if ours := raw.get(PROVENANCE_KEY):
+        if not isinstance(ours, dict) or ours.get("format") != HEAD_FORMAT:
+            raise ModelError(f"{source} is not in head format {HEAD_FORMAT}. Upgrade the harness.")
+        if ours.get("target_fingerprint") != fingerprint(target, tensors):
+            raise refuse(f"it was trained on {ours.get('target_model')}, which has other weights")
+
+
+def _read_eagle3(raw: dict[str, Any], target: ModelConfig, source: Path) -> Eagle3:
+    key = "eagle_aux_hidden_state_layer_ids"
+    if raw.get(key):  # vLLM counts the layers that the states enter
+        taps = tuple(raw[key])
+    elif (raw.get("eagle_config") or {}).get(key):  # SGLang counts the layers that they leave
+        taps = tuple(layer + 1 for layer in raw["eagle_config"][key])
+    else:
+        taps = 2, target.layers // 2, target.layers - 3
+    if not all(0 <= tap <= target.layers for tap in taps):
+        raise ModelError(
+            f"the head in {source.parent} was made for another model: it reads the states "
+            f"entering layers {list(taps)}, and this model has {target.layers} layers"
+        )
+    return Eagle3(
+        taps=tuple(sorted(taps)),
+        norm_before_fc=bool(raw.get("norm_before_fc")),
+        norm_each_tap=bool(raw.get("fc_norm")),
+        norm_before_residual=bool(raw.get("norm_before_residual")),
+        norm_output=bool(raw.get("norm_output")),
+    )
+
+
+def _read_vocabulary(tensors: Tensors, target: ModelConfig) -> NDArray[np.int64] | None:
+    if "d2t" not in tensors:
+        return None
+    offsets = tensors.integers("d2t")
+    vocabulary = offsets + np.arange(len(offsets))
+    if not len(vocabulary) or vocabulary.min() < 0 or vocabulary.max() >= target.vocab_size:
+        raise ModelError(f"{tensors.folder}: d2t points outside the model's vocabulary")
+    return vocabulary

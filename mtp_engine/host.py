@@ -1,0 +1,44 @@
+"""What this process may use of the machine, within its affinity mask and its container."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The numbers in these files; none if a file is missing or says "max"."""
+    try:
+        return [int(word) for path in paths for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def usable_cpus() -> int:
+    """Logical CPUs. Threads beyond them would only take turns."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def usable_cores(cgroup: Path = _CGROUP) -> int:
+    """Physical cores, since sibling threads share one vector unit, within the CPU quota."""
+    cores = min(psutil.cpu_count(logical=False) or usable_cpus(), usable_cpus())
+    with contextlib.suppress(OSError, AttributeError):
+        siblings = (f"cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0))
+        cores = len({(_CPUS / path).read_text() for path in siblings})
+    quota = _numbers(cgroup / "cpu.max") or _numbers(
+        cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
+    )
+    if quota and quota[0] > 0:
+        cores = min(cores, quota[0] // quota[1])
+    return max(cores, 1)
+
+
+def free_memory(cgroup: Path = _CGROUP) -> int:
+    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
+    return min([int(psutil.virtual_memory().available), *limit])

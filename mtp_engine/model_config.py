@@ -1,0 +1,106 @@
+"""A Llama-family model's shape, from its config.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mtp_engine.checkpoint import read_json
+from mtp_engine.rope import Rope, read_rope
+from mtp_engine.types import ModelError
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]
+    """By layer: how many positions it attends to, or None for all."""
+    qk_norm: bool
+    norm_eps: float
+    rope: Rope
+    max_positions: int
+    tied_embeddings: bool
+    eos_token_ids: frozenset[int]
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def group(self) -> int:
+        """Query heads per KV head."""
+        return self.heads // self.kv_heads
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    raw = read_json(folder / "config.json")
+    generation = folder / "generation_config.json"
+    if generation.exists() and (eos := read_json(generation).get("eos_token_id")) is not None:
+        raw["eos_token_id"] = eos
+    return parse_model_config(raw, folder / "config.json")
+
+
+def parse_model_config(raw: Mapping[str, Any], source: Path) -> ModelConfig:
+    try:
+        return _parse(raw)
+    except KeyError as error:
+        raise ModelError(f"{source} lacks the key {error}") from error
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{source}: {error}") from error
+
+
+def _parse(raw: Mapping[str, Any]) -> ModelConfig:
+    family = raw["model_type"]
+    if family not in FAMILIES:
+        raise ValueError(f"the engine runs {', '.join(FAMILIES)} models, and this is {family}")
+    if raw.get("quantization_config"):
+        raise ValueError("the weights are quantized. Use a bf16, fp16 or fp32 checkpoint.")
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise ValueError(f"hidden_act is {raw['hidden_act']}, and the engine has only silu")
+
+    def size(key: str, default: int | None = None) -> int:
+        value = raw[key] if default is None else raw.get(key) or default
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{key} must be a positive whole number, not {value!r}")
+        return value
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    kv_heads = size("num_key_value_heads", heads)
+    head_dim = size("head_dim", 128 if family == "qwen3" else hidden // heads)
+    if heads % kv_heads or head_dim % 2:
+        raise ValueError(f"{heads} heads of size {head_dim} cannot share {kv_heads} KV heads")
+    rope, max_positions = read_rope(raw, head_dim, size("max_position_embeddings"))
+    eos = raw.get("eos_token_id")
+    return ModelConfig(
+        vocab_size=size("vocab_size"),
+        hidden_size=hidden,
+        intermediate_size=size("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        windows=_windows(raw, size("num_hidden_layers")),
+        qk_norm=family == "qwen3",
+        norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
+        rope=rope,
+        max_positions=max_positions,
+        tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
+        eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
+    )
+
+
+def _windows(raw: Mapping[str, Any], layers: int) -> tuple[int | None, ...]:
+    window = raw.get("sliding_window", 4096)
+    if raw["model_type"] == "mistral":
+        return (window,) * layers
+    if raw["model_type"] == "llama" or not raw.get("use_sliding_window"):
+        return (None,) * layers
+    if kinds := raw.get("layer_types"):
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds[:layers])
+    return tuple(window if i >= raw.get("max_window_layers", 28) else None for i in range(layers))

@@ -1,0 +1,72 @@
+"""The line between the engine's logic and the code that does a model's arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from mtp_engine.types import Floats
+
+
+class Span(NamedTuple):
+    """Neighbouring tokens of one sequence. Each is a row of the step."""
+
+    tokens: Sequence[int]
+    start: int
+    """The position of the first. The cache holds all positions before it."""
+    pages: Sequence[int]
+    outputs: int
+    """How many of the last rows need logits."""
+
+
+class Forward(NamedTuple):
+    """The result of one pass. The arrays are valid until the next."""
+
+    logits: Floats
+    """One row per output."""
+    hidden: Floats
+    """One row per token, after the final norm."""
+    features: Floats
+    """One row per token: what the draft head reads."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """The most that a runner will be asked to hold."""
+
+    context_length: int
+    pages: int
+    page_size: int
+    rows: int
+    outputs: int
+
+
+class Head(Protocol):
+    """A draft head. Its row i pairs the target's features at i with token i + 1.
+
+    It has a KV cache of its own, addressed by the target's page tables.
+    """
+
+    def ingest(self, spans: Sequence[Span], features: Floats) -> None:
+        """Only fill the cache."""
+
+    def draft(self, spans: Sequence[Span], features: Floats) -> tuple[list[int], Floats]:
+        """Fill the cache. For each output, return the likeliest token and a state to chain from."""
+
+    def chain(self, spans: Sequence[Span], states: Floats) -> tuple[list[int], Floats]:
+        """As `draft`, from the head's own states."""
+
+
+class Runner(Protocol):
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def head(self) -> Head | None: ...
+
+    @property
+    def cheap_rows(self) -> int:
+        """Up to this many rows, a pass costs much less than in proportion to them."""
+
+    def forward(self, spans: Sequence[Span]) -> Forward: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,80 @@
+"""Choose a token from a row of logits."""
+
+import hashlib
+import math
+import secrets
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtp_engine.types import Floats, ModelError, SamplingParams
+
+_FIRST_CANDIDATES = 256
+
+
+class Sampler:
+    """The random number for a token depends only on the seed and the token's index in the reply.
+
+    So a seeded reply is the same in any batch, after preemption, and with or without speculation.
+    """
+
+    def __init__(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> None:
+        self._params = params
+        self._stops = list(stop_token_ids)
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed
+
+    def choose(self, logits: Floats, index: int) -> int:
+        """Token `index` of the reply. May overwrite `logits`."""
+        params = self._params
+        if index < params.min_new_tokens:
+            logits[self._stops] = -np.inf
+        best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
+            raise ModelError(f"the model gave a logit of {logits[best]}: its weights are damaged")
+        if params.temperature == 0 or params.top_k == 1:
+            return best
+        tokens, weights = _candidates(logits, logits[best], params)
+        cumulative = np.cumsum(weights, dtype=np.float64)
+        chosen = int(cumulative.searchsorted(self._uniform(index) * cumulative[-1], "right"))
+        return chosen if tokens is None else int(tokens[chosen])
+
+    def _uniform(self, index: int) -> float:
+        digest = hashlib.blake2b(f"{self._seed}:{index}".encode(), digest_size=6).digest()
+        return int.from_bytes(digest) / 2**48
+
+
+def _candidates(
+    logits: Floats, top: float, params: SamplingParams
+) -> tuple[NDArray[np.intp] | None, Floats]:
+    """The tokens left by top-k and then top-p (None for all), and their unnormalised weights."""
+
+    def weigh(values: Floats) -> Floats:
+        with np.errstate(over="ignore"):
+            return np.exp((values - top) * np.float32(min(1 / params.temperature, 1e30)))
+
+    if 0 < params.top_k < len(logits):
+        tokens = _largest(logits, params.top_k)
+        weights = weigh(logits[tokens])
+        wanted = params.top_p * weights.sum(dtype=np.float64)
+    elif params.top_p == 1:
+        return None, weigh(logits)
+    else:
+        # The nucleus is nearly always small, and sorting the vocabulary costs more than all else.
+        every = weigh(logits)
+        wanted = params.top_p * every.sum(dtype=np.float64)
+        count = _FIRST_CANDIDATES
+        while True:
+            tokens = _largest(logits, count)
+            weights = every[tokens]
+            if count >= len(logits) or weights.sum(dtype=np.float64) >= wanted:
+                break
+            count *= 8
+    kept = int(np.cumsum(weights, dtype=np.float64).searchsorted(wanted)) + 1
+    return tokens[:kept], weights[:kept]
+
+
+def _largest(logits: Floats, count: int) -> NDArray[np.intp]:
+    """The `count` likeliest tokens and any that tie with the last, best first."""
+    rank = max(len(logits) - count, 0)
+    tokens = np.flatnonzero(logits >= np.partition(logits, rank)[rank])
+    return tokens[np.argsort(-logits[tokens], kind="stable")]

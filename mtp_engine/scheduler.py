@@ -1,0 +1,122 @@
+"""Continuous batching: which sequences run in the next step, and with how many tokens each."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from mtp_engine.kv_cache import PagePool
+from mtp_engine.sequence import Sequence
+from mtp_engine.types import Update
+from mtp_engine.work import Outcome, Work
+
+DraftPolicy = Callable[[int, bool], int]
+"""Drafts per sequence, given how many sequences decode and whether the step also has prefill."""
+
+
+class Scheduler:
+    """First come, first served. When pages run out the youngest sequence gives up its own, so the
+    oldest always finishes.
+
+    A step may be planned before the last one is committed. Steps run in order, so a page can be
+    handed on while a step that still uses it is in flight.
+    """
+
+    def __init__(
+        self, pool: PagePool, max_batch_size: int, prefill_chunk: int, drafts: DraftPolicy
+    ) -> None:
+        self._pool = pool
+        self._max_batch_size = max_batch_size
+        self._prefill_chunk = prefill_chunk
+        self._drafts = drafts
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}
+        self.preemptions = 0
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting[sequence.request_id] = sequence
+
+    def remove(self, request_id: int) -> Sequence | None:
+        sequence = self._running.pop(request_id, None) or self._waiting.pop(request_id, None)
+        if sequence is not None:
+            self._pool.release(sequence.pages)
+            sequence.track = None
+        return sequence
+
+    def plan(self) -> list[Work]:
+        decoding = [sequence for sequence in self._running.values() if not sequence.unread]
+        drafts = self._drafts(len(decoding), bool(self._prefilling()) or self._has_vacancy())
+        plan = [work for sequence in decoding if (work := self._decode(sequence, drafts))]
+        budget = self._prefill_chunk
+        while budget and (sequence := self._prefilling() or self._admit()):
+            reads = min(sequence.unread, budget)
+            sequence.unread -= reads
+            budget -= reads
+            plan.append(self._launch(sequence, reads, drafts=0))
+        return plan
+
+    def commit(self, plan: list[Work], outcomes: list[Outcome]) -> list[Update]:
+        updates = []
+        for work, outcome in zip(plan, outcomes, strict=True):
+            sequence = self._running.get(work.request_id)
+            if sequence is None or sequence.track is not work.track:
+                continue  # it stopped, or was cancelled or preempted, while this step ran
+            if work.samples:
+                sequence.in_flight.pop(0)
+            tokens = sequence.commit(outcome)
+            if sequence.finish_reason:
+                self.remove(work.request_id)
+                updates.append(Update(work.request_id, tokens, sequence.completion()))
+            elif tokens:
+                updates.append(Update(work.request_id, tokens))
+        return updates
+
+    def _prefilling(self) -> Sequence | None:
+        """Prompts are read one after another, so only the youngest sequence can be part-read."""
+        youngest = next(reversed(self._running.values()), None)
+        return youngest if youngest is not None and youngest.unread else None
+
+    def _has_vacancy(self) -> bool:
+        return bool(self._waiting) and len(self._running) < self._max_batch_size
+
+    def _decode(self, sequence: Sequence, drafts: int) -> Work | None:
+        # Steps in flight leave the length uncertain: slots follow the most, drafts the least.
+        least = len(sequence.tokens) + len(sequence.in_flight)
+        most = len(sequence.tokens) + sum(sequence.in_flight)
+        if least >= sequence.limit:
+            return None
+        drafts = min(drafts, sequence.limit - least - 1)
+        slots = min(most + drafts, sequence.limit - 1)
+        while sequence.track is not None:
+            if self._pool.grow(sequence.pages, slots):
+                return self._launch(sequence, 1, drafts)
+            self._preempt_youngest()
+        return None
+
+    def _preempt_youngest(self) -> None:
+        request_id = next(reversed(self._running))
+        self._waiting[request_id] = self._running[request_id]
+        self._waiting.move_to_end(request_id, last=False)
+        self.remove(request_id)
+        self.preemptions += 1
+
+    def _admit(self) -> Sequence | None:
+        """Start the oldest waiting sequence, if there is room in the batch and in the cache."""
+        if not self._has_vacancy():
+            return None
+        sequence = next(iter(self._waiting.values()))
+        if not self._pool.grow(sequence.pages, len(sequence.tokens)):
+            return None
+        self._running[sequence.request_id] = self._waiting.pop(sequence.request_id)
+        sequence.start()
+        return sequence
+
+    def _launch(self, sequence: Sequence, reads: int, drafts: int) -> Work:
+        assert sequence.track is not None
+        samples = not sequence.unread
+        if samples:
+            sequence.in_flight.append(1 + drafts)
+        return Work(
+            sequence.request_id, sequence.track, tuple(sequence.pages), reads, drafts, samples
+        )

@@ -1,0 +1,88 @@
+"""One request, from submission to its result."""
+
+import numpy as np
+
+from mtp_engine.sampling import Sampler
+from mtp_engine.types import Completion, FinishReason, Floats, SamplingParams
+from mtp_engine.work import Outcome, Track
+
+
+class Sequence:
+    def __init__(
+        self,
+        request_id: int,
+        prompt: list[int],
+        params: SamplingParams,
+        stops: frozenset[int],
+        context_length: int,
+    ) -> None:
+        self.request_id = request_id
+        self.tokens = list(prompt)
+        self.limit = min(len(prompt) + params.max_new_tokens, context_length)
+        self.finish_reason: FinishReason | None = "length" if self.limit == len(prompt) else None
+        self.pages: list[int] = []
+        self.track: Track | None = None
+        self.unread = 0
+        """Tokens that prefill has yet to be given."""
+        self.in_flight: list[int] = []
+        """For each launched step that samples, the most tokens that it can add."""
+        self._prompt_length = len(prompt)
+        self._stops = stops
+        self._sampler = Sampler(params, self._stops)
+        self._hidden: list[Floats] | None = [] if params.return_hidden_states else None
+        self._decode_steps = 0
+        self._drafted: list[int] = []
+        self._accepted: list[int] = []
+
+    def start(self) -> None:
+        """Begin from an empty cache: the prompt, and after preemption the reply so far."""
+        self.unread = len(self.tokens)
+        self.in_flight = []
+        if self._hidden is not None:
+            self._hidden = []
+        self.track = Track(
+            tokens=list(self.tokens),
+            prompt_length=self._prompt_length,
+            limit=self.limit,
+            sampler=self._sampler,
+            wants_hidden=self._hidden is not None,
+        )
+
+    def commit(self, outcome: Outcome) -> list[int]:
+        """Take tokens one at a time until a stop, and return those taken. All tokens pass here."""
+        if self._hidden is not None and outcome.hidden is not None:
+            self._hidden.append(outcome.hidden)
+        before = len(self.tokens)
+        for token in outcome.tokens:
+            self.tokens.append(token)
+            if token in self._stops or len(self.tokens) == self.limit:
+                self.finish_reason = "stop" if token in self._stops else "length"
+                break
+        taken = self.tokens[before:]
+        if taken and before > self._prompt_length:
+            self._count_step(outcome.drafted, len(taken) - 1)
+        return taken
+
+    def _count_step(self, drafted: int, accepted: int) -> None:
+        self._decode_steps += 1
+        for position in range(drafted):
+            if position == len(self._drafted):
+                self._drafted.append(0)
+                self._accepted.append(0)
+            self._drafted[position] += 1
+            self._accepted[position] += position < accepted
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        hidden = None
+        if self._hidden is not None:
+            rows = self._hidden or [np.empty((0, 0), np.float32)]
+            hidden = np.concatenate(rows)[: len(self.tokens) - 1]
+        return Completion(
+            token_ids=self.tokens[self._prompt_length :],
+            finish_reason=self.finish_reason,
+            decode_steps=self._decode_steps,
+            drafted=self._drafted,
+            accepted=self._accepted,
+            hidden_states=hidden,
+        )

@@ -1,0 +1,86 @@
+"""Draft a chain of tokens with the head, and judge it against the target."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mtp_engine.runner import Head, Span
+from mtp_engine.scheduler import DraftPolicy
+from mtp_engine.types import Floats
+from mtp_engine.work import Track, Work
+
+DEFAULT_STEPS = 3
+
+
+def fixed_drafts(steps: int) -> DraftPolicy:
+    return lambda decoding, has_prefill: steps
+
+
+def adaptive_drafts(cheap_rows: int) -> DraftPolicy:
+    """Draft only into rows that the pass carries cheaply. A step with prefill has none to spare."""
+
+    def policy(decoding: int, has_prefill: bool) -> int:
+        spare = 0 if has_prefill else cheap_rows // max(decoding, 1) - 1
+        return min(max(spare, 0), DEFAULT_STEPS)
+
+    return policy
+
+
+def propose(head: Head, plan: Sequence[Work], max_rows: int) -> list[list[int]]:
+    """Each sequence's drafts: the head's likeliest token, then the likeliest after that, ..."""
+    drafts: list[list[int]] = [[] for _ in plan]
+    counts = [min(w.drafts, w.track.limit - len(w.track.tokens) - 1) for w in plan]
+    active = [i for i, count in enumerate(counts) if count > 0]
+    if not active:
+        return drafts
+    spans, features = zip(*(_catch_up(head, plan[i], max_rows) for i in active), strict=True)
+    tokens, states = head.draft(spans, np.concatenate(features))
+    while True:
+        for i, token in zip(active, tokens, strict=True):
+            drafts[i].append(token)
+        going_on = [row for row, i in enumerate(active) if len(drafts[i]) < counts[i]]
+        if not going_on:
+            return drafts
+        active = [active[row] for row in going_on]
+        # These rows come from guessed states. `head_cached` stays behind them, so the next
+        # catch-up overwrites them, even where the guess was right.
+        chained = [
+            Span(drafts[i][-1:], plan[i].track.cached + len(drafts[i]) - 1, plan[i].pages, 1)
+            for i in active
+        ]
+        tokens, states = head.chain(chained, states[going_on])
+
+
+def _catch_up(head: Head, work: Work, max_rows: int) -> tuple[Span, Floats]:
+    """The rows that the head lacks. If they are many, all but the last are ingested here."""
+    track = work.track
+    features = np.concatenate(track.features)
+    track.features.clear()
+
+    def take(count: int, outputs: int) -> tuple[Span, Floats]:
+        nonlocal features
+        start = track.head_cached
+        track.head_cached += count
+        taken, features = features[:count], features[count:]
+        return Span(track.tokens[start + 1 : start + 1 + count], start, work.pages, outputs), taken
+
+    if len(features) > work.drafts + 1:
+        while len(features) > 1:
+            span, taken = take(min(len(features) - 1, max_rows), outputs=0)
+            head.ingest([span], taken)
+    return take(len(features), outputs=1)
+
+
+def accept(track: Track, drafts: Sequence[int], logits: Floats) -> list[int]:
+    """Draw the target's token for each row, and go on only while it equals the draft.
+
+    This is rejection sampling for a draft distribution that is all on one token: the draft stands
+    with the target's probability for it, and otherwise the rest of that distribution decides.
+    """
+    index = len(track.tokens) - track.prompt_length
+    tokens = [track.sampler.choose(logits[0], index)]
+    for row, draft in enumerate(drafts, start=1):
+        if tokens[-1] != draft:
+            break
+        tokens.append(track.sampler.choose(logits[row], index + row))
+    return tokens

@@ -1,0 +1,99 @@
+"""What goes into the engine and what comes out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class ModelError(Exception):
+    """A model or draft head cannot be loaded or run. The message says why."""
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineConfig:
+    """None leaves the choice to the engine."""
+
+    context_length: int | None = None
+    """Prompt plus reply. By default the model's own, or what the cache holds if that is less."""
+    max_batch_size: int = 64
+    prefill_chunk: int = 192
+    """The most prompt tokens that one step reads."""
+    cache_tokens: int | None = None
+    """KV cache size, rounded up to whole pages. By default up to half of the free memory."""
+    threads: int | None = None
+    speculative_steps: int | None = None
+    """Drafts per step; 0 is off. By default up to 3 with a head, and fewer in a large batch."""
+    draft_head: str | None = None
+    delayed_sampling: bool | None = None
+
+    def __post_init__(self) -> None:
+        _require_count("max_batch_size", self.max_batch_size, 1)
+        _require_count("prefill_chunk", self.prefill_chunk, 1)
+        optional = {"context_length": 1, "cache_tokens": 1, "threads": 1, "speculative_steps": 0}
+        for name, least in optional.items():
+            if getattr(self, name) is not None:
+                _require_count(name, getattr(self, name), least)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    max_new_tokens: int = 128
+    min_new_tokens: int = 0
+    """No stop token can be chosen before this many tokens exist."""
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    seed: int | None = None
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    return_hidden_states: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "min_new_tokens", "top_k"):
+            _require_count(name, getattr(self, name), 0)
+        if self.seed is not None and not isinstance(self.seed, Integral):
+            raise ValueError(f"seed must be a whole number, not {self.seed!r}")
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more, not {self.temperature!r}")
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    token_ids: list[int]
+    """A stop token, if one ended the reply, is the last of them."""
+    finish_reason: FinishReason
+    decode_steps: int
+    """Passes of the model after the one that gave the first token."""
+    drafted: list[int]
+    """By draft position: in how many steps a draft was proposed there."""
+    accepted: list[int]
+    """By draft position: in how many steps the draft saved a pass. Drafts past a stop do not."""
+    hidden_states: Floats | None = None
+    """On request: row i is the final state after token i of prompt plus reply, less the last."""
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What one step added to one request."""
+
+    request_id: int
+    token_ids: list[int]
+    completion: Completion | None = None
+    """The whole result, in a request's last update."""

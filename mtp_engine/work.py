@@ -1,0 +1,47 @@
+"""What passes between the scheduler, which plans steps, and the worker, which runs them."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mtp_engine.sampling import Sampler
+from mtp_engine.types import Floats
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Track:
+    """A sequence as the worker knows it, from admission until it ends or is preempted.
+
+    Only the worker changes it. With delayed sampling it is a step ahead of the scheduler's view.
+    """
+
+    tokens: list[int]
+    prompt_length: int
+    limit: int
+    """The most that `tokens` may grow to."""
+    sampler: Sampler
+    wants_hidden: bool
+    cached: int = 0
+    """Positions in the target's cache. Rolling back is just not advancing this."""
+    head_cached: int = 0
+    features: list[Floats] = field(default_factory=list)
+    """The target's features from `head_cached` up to `cached`, which the head has yet to read."""
+
+
+class Work(NamedTuple):
+    """One sequence's part in a step."""
+
+    request_id: int
+    track: Track
+    pages: tuple[int, ...]
+    reads: int
+    """Known tokens to read: a chunk of the prompt, or the one token that was sampled last."""
+    drafts: int
+    samples: bool
+    """Whether the reads reach the end of what is known."""
+
+
+class Outcome(NamedTuple):
+    tokens: list[int]
+    """Accepted drafts, then one token of the target's own. Stops are not yet applied."""
+    drafted: int = 0
+    hidden: Floats | None = None

@@ -1,0 +1,44 @@
+"""Run one planned step: draft, make one pass of the target, sample."""
+
+from mtp_engine import speculation
+from mtp_engine.runner import Runner, Span
+from mtp_engine.work import Outcome, Work
+
+
+def execute(runner: Runner, plan: list[Work]) -> list[Outcome]:
+    """Drafting opens a step rather than closing one, so no token ever waits for the head."""
+    # A step that was launched early may find that accepted drafts have already reached the limit.
+    live = [work for work in plan if len(work.track.tokens) < work.track.limit]
+    outcomes = dict(zip((work.request_id for work in live), _run(runner, live), strict=True))
+    return [outcomes.get(work.request_id, Outcome([])) for work in plan]
+
+
+def _run(runner: Runner, plan: list[Work]) -> list[Outcome]:
+    if not plan:
+        return []
+    head = runner.head
+    proposals = speculation.propose(head, plan, runner.capacity.rows) if head else [[]] * len(plan)
+    spans = [_span(work, drafts) for work, drafts in zip(plan, proposals, strict=True)]
+    result = runner.forward(spans)
+
+    outcomes = []
+    row = output = 0
+    for work, drafts, span in zip(plan, proposals, spans, strict=True):
+        track, logits = work.track, result.logits[output : output + span.outputs]
+        tokens = speculation.accept(track, drafts, logits) if work.samples else []
+        kept = work.reads + max(len(tokens) - 1, 0)
+        track.tokens += tokens
+        track.cached += kept
+        if head:
+            track.features.append(result.features[row : row + kept].copy())
+        hidden = result.hidden[row : row + kept].copy() if track.wants_hidden else None
+        outcomes.append(Outcome(tokens, len(drafts), hidden))
+        row += len(span.tokens)
+        output += span.outputs
+    return outcomes
+
+
+def _span(work: Work, drafts: list[int]) -> Span:
+    start = work.track.cached
+    known = work.track.tokens[start : start + work.reads]
+    return Span(known + drafts, start, work.pages, work.samples + len(drafts))
