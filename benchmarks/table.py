@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import math
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class Table:
         if value is None:
             return None
         if not isinstance(value, str) or not value.strip() or "\0" in value:
-            self._reject(key, "text in quotes")
+            self._reject(key, "some words in quotes")
         return value.strip()
 
     def integer(self, key: str, *, least: int = 1) -> int | None:
@@ -69,7 +70,9 @@ class Table:
         return float(value)
 
     def _reject(self, key: str, wanted: str) -> NoReturn:
-        self.fail(key, f"must be {wanted}, not {self.values[key]!r:.60}")
+        value = self.values[key]
+        found = f"the text {value!r:.60}" if isinstance(value, str) else f"{value!r:.60}"
+        self.fail(key, f"must be {wanted}, not {found}")
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
@@ -92,17 +95,25 @@ def read_table(path: Path, keys: Collection[str]) -> Table:
 
 
 def _parse(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        # The line is quoted with escapes, because the culprit is often a curly quote or odd space.
+        place, lines = re.search(r"at line (\d+), column \d+\)$", str(error)), text.split("\n")
+        line = f": {lines[int(place[1]) - 1]!a:.80}" if place else ""
+        raise BenchmarkError(f"{path}: is not valid TOML: {error}{line}") from error
+    except RecursionError as error:
+        raise BenchmarkError(f"{path}: is nested too deeply to be a benchmark") from error
+
+
+def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return re.sub("\r\n?", "\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
     except OSError as error:
         raise BenchmarkError(f"{path}: cannot be read: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BenchmarkError(f"{path}:{line}: is not UTF-8 text; save it as UTF-8") from error
-    except ValueError as error:
-        raise BenchmarkError(f"{path}: is not valid TOML: {error}") from error
-    except RecursionError as error:
-        raise BenchmarkError(f"{path}: is nested too deeply to be a benchmark") from error

@@ -1,0 +1,126 @@
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks import (
+    DEFAULT_BENCHMARK,
+    SCENARIOS,
+    BenchmarkError,
+    Sampling,
+    ScenarioRules,
+    load_benchmark,
+)
+
+MINIMAL = """format = 1
+model = "org/modèle"
+dataset = "rows.jsonl"
+samples = 8
+max_input_tokens = 64
+max_new_tokens = 32
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        path = tmp_path / "my.bench.toml"
+        path.write_bytes(text.encode(encoding))
+        return load_benchmark(str(path))
+
+    return load
+
+
+def test_the_default_benchmark():
+    benchmark = load_benchmark(DEFAULT_BENCHMARK)
+    assert benchmark.name == benchmark.dataset == DEFAULT_BENCHMARK
+    assert benchmark.sampling == Sampling(temperature=0.0, top_k=0, top_p=1.0)
+    assert tuple(benchmark.scenarios) == SCENARIOS
+    server, interactive = benchmark.scenarios["Server"], benchmark.scenarios["Interactive"]
+    assert interactive.ttft_limit_ms < server.ttft_limit_ms
+    assert interactive.tpot_limit_ms < server.tpot_limit_ms
+
+
+def test_defaults(load):
+    benchmark = load(MINIMAL)
+    assert (benchmark.name, benchmark.loadgen_key) == ("my.bench", "my_bench")
+    assert benchmark.min_duration_s == 600
+    assert benchmark.scenarios == dict.fromkeys(SCENARIOS, ScenarioRules())
+    assert benchmark.accuracy_targets == {}
+
+
+def test_only_the_listed_scenarios_belong_to_it(load):
+    benchmark = load(MINIMAL + "min_duration_s = 0\n[scenarios.Server]\nttft_limit_ms = 150")
+    assert benchmark.scenarios == {"Server": ScenarioRules(ttft_limit_ms=150)}
+    assert benchmark.min_duration_s == 0
+
+
+def test_a_data_file_is_found_beside_the_toml_file(tmp_path, monkeypatch):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/b.toml").write_text(MINIMAL, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    assert Path(load_benchmark("sub/b.toml").dataset) == tmp_path / "sub/rows.jsonl"
+
+
+@pytest.mark.parametrize(("fraction", "target"), [(0.99, 43.986888), (0.999, 44.3867688)])
+def test_targets_equal_mlperfs_to_the_last_digit(load, fraction, target):
+    text = f"[accuracy]\ntarget_fraction = {fraction}\n[accuracy.reference]\nrouge1 = 44.4312"
+    assert load(MINIMAL + text).accuracy_targets == {"rouge1": target}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(load, encoding):
+    assert load(MINIMAL.replace("\n", "\r\n"), encoding) == load(MINIMAL)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (MINIMAL + "max_new_token = 1", "did you mean `max_new_tokens`?"),
+        (MINIMAL + "[scenarios.server]", "`scenarios.server` is not a known key; did you mean `Se"),
+        (MINIMAL + "[accuracy.reference]\nrougel = 1", "did you mean `rougeL`?"),
+        (MINIMAL + "[accuracy.reference]\nrouge1 = 101", "at most 100, not 101"),
+        (MINIMAL + "[scenarios.Server]\ntarget_qps = 0", "`scenarios.Server.target_qps` must be"),
+        (MINIMAL + "min_duration_s = nan", "`min_duration_s` must be a number"),
+        (MINIMAL + "min_duration_s = inf", "`min_duration_s` must be a number"),
+        (MINIMAL + "sampling = 1", "must be a table, written [sampling]"),
+        (MINIMAL + 'loadgen_key = "a3.1"', "try `a3_1`"),
+        (MINIMAL + "name =\xa0'x'", "line 7, column 7): \"name =\\xa0'x'\""),
+        (MINIMAL.replace("= 8", "= true"), "`samples` must be a whole number"),
+        (MINIMAL.replace("= 8", '= "8"'), "not the text '8'"),
+        (MINIMAL.replace("samples = 8", ""), "`samples` is missing"),
+        (MINIMAL.replace("= 1", "= 2") + "novelty = 1", "`format` is 2"),
+        ("", "`format` is missing"),
+        pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
+    ],
+)
+def test_a_fault_is_named_by_file_and_key(load, text, complaint):
+    with pytest.raises(BenchmarkError, match=rf"my\.bench\.toml: .*{re.escape(complaint)}"):
+        load(text)
+
+
+def test_another_encoding_is_named_by_line(load):
+    with pytest.raises(BenchmarkError, match=r"toml:2: is not UTF-8"):
+        load(MINIMAL, "cp1252")
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [("smolm2-135", "did you mean `smollm2-135m`"), ("absent.toml", "No such file")],
+)
+def test_a_benchmark_that_is_not_there(name, complaint):
+    with pytest.raises(BenchmarkError, match=complaint):
+        load_benchmark(name)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(0, len(MINIMAL)), st.text('[]=."\n -019ae{}', max_size=6))
+def test_a_damaged_file_is_read_or_named(tmp_path_factory, position, junk):
+    path = tmp_path_factory.getbasetemp() / "damaged.toml"
+    path.write_text(MINIMAL[:position] + junk + MINIMAL[position:], encoding="utf-8")
+    try:
+        assert load_benchmark(str(path)).samples >= 1
+    except BenchmarkError as error:
+        assert str(error).startswith(str(path))
