@@ -13,9 +13,8 @@ class LengthBudget:
     reserved_slots: int = 0
 
     def __post_init__(self) -> None:
-        if self.max_input_tokens < 1 or (
-            self.context_length is not None and self.context_length < 1
-        ):
+        has_no_context = self.context_length is not None and self.context_length < 1
+        if self.max_input_tokens < 1 or has_no_context:
             raise ValueError(f"the input limit and context length must be 1 or more: {self}")
         if self.max_new_tokens < 0 or self.reserved_slots < 0:
             raise ValueError(f"new tokens and reserved slots must be 0 or more: {self}")

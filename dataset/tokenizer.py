@@ -30,7 +30,7 @@ def load_tokenizer(name_or_dir: str) -> Tokenizer:
     with suppress(DatasetError):
         cached = _load(name_or_dir, local_files_only=True)
     # With no chat template, it may be that only some of the files have been downloaded.
-    if cached is not None and cached.chat_template:
+    if cached is not None and (cached.chat_template or Path(name_or_dir).is_dir()):
         return cached
     try:
         return _load(name_or_dir, local_files_only=False)

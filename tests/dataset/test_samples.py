@@ -1,0 +1,53 @@
+import hashlib
+
+import pytest
+
+from dataset import (
+    DatasetError,
+    Sample,
+    file_sha256,
+    length_statistics,
+    read_samples,
+    write_samples,
+)
+
+SAMPLES = [Sample((1, 2), "007\u2028é", "7", "sums", line=1), Sample((3,), line=2)]
+
+
+def test_samples_come_back_as_written(tmp_path):
+    path = tmp_path / "new" / "samples.jsonl"
+    write_samples(SAMPLES, path)
+    assert read_samples(path) == SAMPLES
+    assert path.read_text().splitlines()[1] == '{"input_ids": [3], "reference": null}'
+    assert file_sha256(path) == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path):
+    def interrupted():
+        yield SAMPLES[1]
+        raise KeyboardInterrupt
+
+    path = tmp_path / "samples.jsonl"
+    write_samples(SAMPLES, path)
+    with pytest.raises(KeyboardInterrupt):
+        write_samples(interrupted(), path)
+    assert read_samples(path) == SAMPLES
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_folder_is_not_written_over(tmp_path):
+    with pytest.raises(DatasetError, match="is a folder"):
+        write_samples(SAMPLES, tmp_path)
+
+
+def test_prompts_are_not_samples(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}')
+    with pytest.raises(DatasetError, match=":1: has no `input_ids`"):
+        read_samples(tmp_path / "rows.jsonl")
+
+
+def test_length_statistics():
+    statistics = length_statistics([Sample((0,) * length) for length in range(100, 0, -1)])
+    assert str(statistics) == (
+        "100 samples, 5,050 prompt tokens: mean 50.5, min 1, p50 51, p90 91, p99 100, max 100"
+    )
