@@ -30,10 +30,8 @@ def rouge(reply: str, reference: str) -> dict[str, float]:
 
 
 def lcs_length(reference: Tokens, reply: Tokens) -> int:
-    last = 0
-    for column in _lcs_columns(_positions(reference), len(reference), reply):
-        last = column
-    return last.bit_count()
+    columns = _lcs_columns(_positions(reference), len(reference), reply)
+    return max(map(int.bit_count, columns), default=0)
 
 
 def _tokens_by_sentence(text: str) -> list[list[str]]:

@@ -1,0 +1,130 @@
+import ast
+import json
+import struct
+import subprocess
+import sys
+
+import pytest
+
+from accuracy import format_score, score_run
+from accuracy.cli import main
+from benchmarks import DEFAULT_BENCHMARK, load_benchmark
+from dataset import Sample, load_tokenizer, write_samples
+
+MODEL = load_benchmark(DEFAULT_BENCHMARK).model
+SAMPLES = [
+    Sample((1,), "Paris"),
+    Sample((1,), "It is Rome.", key_phrase="Rome"),
+    Sample((1,), "3.5"),
+    Sample((1,), "Oslo"),
+]
+REPLIES = [(3, "oslo."), (0, "Paris"), (2, "35"), (1, "It is Rome.")]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return load_tokenizer(MODEL)
+
+
+@pytest.fixture
+def make_run(tmp_path, tokenizer):
+    def entry(index, text):
+        ids = (tokenizer.encode(text) + [tokenizer.eos_token_id] * 10)[:10]
+        return {"qsl_idx": index, "data": struct.pack("<10i", *ids).hex().upper()}
+
+    def make_run(samples=SAMPLES, replies=REPLIES, targets=None, **changes):
+        folder = tmp_path / "accuracy"
+        write_samples(samples, folder / "samples.jsonl")
+        log = [entry(*reply) for reply in replies]
+        (folder / "mlperf_log_accuracy.json").write_text(json.dumps(log))
+        settings = {"tokenizer": MODEL, "accuracy_targets": targets or {}}
+        result = {"format": 1, "mode": "accuracy", "status": "valid", "settings": settings}
+        (folder / "result.json").write_text(json.dumps(result | changes))
+        return folder
+
+    return make_run
+
+
+def test_accuracy_txt_is_in_the_official_format(make_run):
+    folder = make_run()
+    result = (folder / "result.json").read_bytes()
+    score = score_run(folder)
+    text = (folder / "accuracy.txt").read_text()
+    assert text == (
+        "\nResults\n\n{'exact_match': 75.0, 'rouge1': 75.0, 'rouge2': 25.0, 'rougeL': 75.0, "
+        "'rougeLsum': 75.0, 'gen_len': 23, 'gen_num': 4, 'gen_tok_len': 40, "
+        "'tokens_per_sample': 10.0}\n"
+    )
+    assert ast.literal_eval(text.splitlines()[-1]) == score.metrics
+    assert score.problems == []
+    assert (folder / "result.json").read_bytes() == result
+
+
+def test_scoring_again_keeps_a_submissions_hash(make_run):
+    path = make_run() / "accuracy.txt"
+    score_run(path.parent)
+    path.write_text(path.read_text() + "\nhash=abc\n")
+    score_run(path.parent)
+    assert path.read_text().endswith("hash=abc\n")
+
+
+@pytest.mark.parametrize(
+    ("run", "status", "words"),
+    [
+        ({}, 0, "no target applies"),
+        ({"targets": {"exact_match": 75}}, 0, "PASS"),
+        ({"targets": {"exact_match": 75.001}}, 1, "exact_match is 75, below its target of 75.001"),
+        ({"targets": {"rouge1": 1}, "samples": [Sample((1,))] * 4}, 1, "nothing was scored on it"),
+        ({"replies": REPLIES[:2]}, 1, "2 samples have no reply in the log (qsl_idx 1, 2)"),
+        ({"replies": []}, 1, "0 of 4 samples answered"),
+        ({"status": "failed"}, 1, "the run failed"),
+        ({"status": "interrupted"}, 1, "the run was interrupted"),
+        ({"mode": "performance"}, 2, "run again with --mode accuracy"),
+        ({"format": 2}, 2, "has format 2"),
+        ({"settings": {}}, 2, "`settings.tokenizer`"),
+        ({"targets": {"rouge1": "high"}}, 2, "numbers in `settings.accuracy_targets`"),
+        ({"replies": [(4, "x")]}, 2, "not from the same run"),
+        ({"replies": [(-1, "x")]}, 2, "not from the same run"),
+    ],
+)
+def test_exit_status(make_run, capsys, run, status, words):
+    assert main([str(make_run(**run))]) == status
+    printed = capsys.readouterr()
+    assert words in (printed.err if status == 2 else printed.out)
+
+
+@pytest.mark.parametrize("name", ["result.json", "samples.jsonl", "mlperf_log_accuracy.json"])
+def test_a_missing_file_is_named(make_run, capsys, name):
+    folder = make_run()
+    (folder / name).unlink()
+    assert main([str(folder)]) == 2
+    assert name in capsys.readouterr().err
+
+
+def test_the_first_of_repeated_replies_counts(make_run):
+    score = score_run(make_run(replies=[*REPLIES, (2, "3.5")]))
+    assert (score.metrics["exact_match"], score.metrics["gen_num"]) == (75, 4)
+    assert score.problems == [
+        "1 sample has more than one reply in the log; the first counts (qsl_idx 2)"
+    ]
+
+
+def test_samples_without_a_reference_are_counted_apart(make_run):
+    samples = [SAMPLES[0], Sample((1,), key_phrase="Milan"), Sample((1,)), Sample((1,))]
+    score = score_run(make_run(samples))
+    assert (score.metrics["exact_match"], score.metrics["rouge1"]) == (50, 100)
+    assert "No reference, so only their length counts: 2" in format_score(score)
+    assert "left out of ROUGE: 1" in format_score(score)
+
+
+def test_with_no_references_there_are_only_lengths(make_run):
+    score = score_run(make_run([Sample((1,))] * 4))
+    assert list(score.metrics) == ["gen_len", "gen_num", "gen_tok_len", "tokens_per_sample"]
+    assert score.problems == []
+
+
+def test_the_module_scores_the_folder_of_a_run_in_both_modes(make_run):
+    command = [sys.executable, "-m", "accuracy", make_run().parent]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "exact_match         75.00" in done.stdout
