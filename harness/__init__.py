@@ -1,0 +1,1 @@
+"""Drives a backend with MLPerf LoadGen and records the run."""

@@ -1,0 +1,36 @@
+"""The backend's flags, and the backend that they make."""
+
+import argparse
+
+from backends import Backend
+from harness.flags import number, whole
+
+
+def add_backend_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("backend").add_argument
+    add("--backend", choices=("local",), default="local", help="local: the built-in engine")
+    add(
+        "--stall-timeout",
+        type=number(0.001),
+        default=300.0,
+        metavar="SECONDS",
+        help="fail when requests wait this long without any of them getting a token (default: 300)",
+    )
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--max-batch-size", type=whole(1), metavar="N", help="the most requests in one step")
+    add("--context-length", type=whole(1), metavar="N", help="room for a prompt and its reply")
+    add("--threads", type=whole(1), metavar="N", help="(default: the cores that we may use)")
+
+
+def make_backend(args: argparse.Namespace, model: str) -> Backend:
+    from backends.local import LocalBackend
+
+    return LocalBackend(
+        model,
+        max_batch_size=args.max_batch_size,
+        context_length=args.context_length,
+        threads=args.threads,
+    )

@@ -1,0 +1,160 @@
+"""The command line's flags, in groups that commands share. Imports nothing heavy."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from benchmarks import DEFAULT_BENCHMARK, LATEST_ROUND, ROUNDS, SCENARIOS
+
+_LARGEST = 10**9
+
+
+def number(least: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= _LARGEST:
+            raise argparse.ArgumentTypeError(
+                f"needs a number from {least:g} to {_LARGEST:,}, not {text!r}"
+            )
+        return value
+
+    return parse
+
+
+def whole(least: int, most: int = _LARGEST) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"needs a whole number from {least} to {most:,}, not {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def name(text: str) -> str:
+    """An unset shell variable must not pass for the default, or for the current folder."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("is empty")
+    return text
+
+
+def path(text: str) -> Path:
+    return Path(name(text))
+
+
+def any_case(choices: Iterable[str]) -> Callable[[str], str]:
+    spelling = {choice.lower(): choice for choice in choices}
+    return lambda text: spelling.get(text.lower(), text)
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--scenario",
+        type=any_case(SCENARIOS),
+        choices=SCENARIOS,
+        default="Offline",
+        help="how LoadGen sends requests (default: Offline)",
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--mode",
+        type=str.lower,
+        choices=("performance", "accuracy", "both"),
+        help="measure speed, score the replies, or one after the other (default: performance)",
+    )
+    mode.add_argument(
+        "--accuracy",
+        dest="mode",
+        action="store_const",
+        const="accuracy",
+        help="short for --mode accuracy",
+    )
+    add(
+        "--round",
+        choices=list(ROUNDS),
+        default=LATEST_ROUND,
+        help="the MLPerf round whose LoadGen seeds to use (default: %(default)s)",
+    )
+    add(
+        "--output-dir",
+        type=path,
+        metavar="DIR",
+        help="where to write the run (default: a fresh folder under results/)",
+    )
+
+
+def add_benchmark_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--benchmark",
+        type=name,
+        default=DEFAULT_BENCHMARK,
+        metavar="NAME|FILE.toml",
+        help="the source of every default below (default: %(default)s)",
+    )
+    add("--model", type=name, metavar="NAME|DIR", help="a Hugging Face name, or a folder")
+
+
+def add_data_flags(parser: argparse.ArgumentParser, *, generating: bool) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--dataset", type=name, metavar="FILE", help="JSONL with `prompt` or `messages` in each row"
+    )
+    add("--prompt-column", type=name, metavar="NAME", help="the column that holds the prompt")
+    add("--reference-column", type=name, metavar="NAME", help="the column of right answers")
+    add("--samples", type=whole(1), metavar="N", help="use the first N rows")
+    add("--tokenizer", type=name, metavar="NAME|DIR", help="if it is not the model's own")
+    add("--max-input-tokens", type=whole(1), metavar="N", help="longest prompt, template included")
+    add("--max-new-tokens", type=_new_tokens, metavar="N", help="longest reply; 2 or more")
+    add(
+        "--overlong",
+        choices=("refuse", "truncate", "skip"),
+        default="refuse",
+        help="what to do with a prompt over the length budget (default: refuse)",
+    )
+    if generating:
+        add("--ignore-eos", action="store_true", help="run every reply to --max-new-tokens")
+        add(
+            "--seed",
+            type=whole(0, 2**64 - 1),
+            default=0,
+            metavar="N",
+            help="for a benchmark that samples its tokens (default: 0)",
+        )
+
+
+def _new_tokens(text: str) -> int:
+    if text in ("0", "1"):
+        raise argparse.ArgumentTypeError(
+            "needs 2 or more: LoadGen times the tokens after the first, and rejects a shorter reply"
+        )
+    return whole(2)(text)
+
+
+def add_load_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("load", "A flag beats user.conf, which beats the benchmark.")
+    add = group.add_argument
+    add("--user-conf", type=path, metavar="FILE", help="(default: ./user.conf, if there is one)")
+    add(
+        "--target-qps",
+        type=number(0.0001),
+        metavar="X",
+        help="requests a second: the arrival rate in Server and Interactive; elsewhere the rate "
+        "you expect, which sizes the run (default there: measured by a probe)",
+    )
+    add("--min-duration", type=number(0), metavar="SECONDS", help="the shortest valid run")
+    add("--min-queries", type=whole(1), metavar="N", help="the fewest requests, in whole passes")
+    add("--ttft-limit-ms", type=number(0.001), metavar="X", help="on p99 time to first token")
+    add("--tpot-limit-ms", type=number(0.001), metavar="X", help="on p99 time per output token")
+    add(
+        "--max-concurrency",
+        type=whole(1),
+        metavar="N",
+        help="the most requests in flight; the rest wait, on the clock (default: no limit)",
+    )

@@ -1,0 +1,88 @@
+"""A run's figures: from our own rows, and from LoadGen's log where it has them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from harness.ledger import Row
+from submission_checker import DetailLog
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    """A distribution of times, in ms."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    duration_s: float | None
+    tokens_per_s: float | None
+    requests_per_s: float | None
+    ttft_ms: Spread | None
+    tpot_ms: Spread | None
+    latency_ms: Spread | None
+
+
+def spread(seconds: Iterable[float]) -> Spread | None:
+    """Percentiles follow LoadGen's rule, which does not interpolate."""
+    ms = sorted(1000 * value for value in seconds)
+    if not ms:
+        return None
+    percentiles = (ms[int(len(ms) * share)] for share in (0.5, 0.9, 0.99))
+    return Spread(*(round(value, 6) for value in (fmean(ms), *percentiles, ms[-1])))
+
+
+def measure(rows: Sequence[Row], *, whole: bool) -> Figures:
+    """Failed requests are left out, and only a `whole` run has a throughput."""
+    good = [(r, r.first_token_s) for r in rows if r.error is None and r.first_token_s is not None]
+    duration = max((row.done_s for row in rows), default=None)
+    tokens = sum(row.output_tokens for row, _ in good)
+    return Figures(
+        duration_s=duration,
+        tokens_per_s=tokens / duration if whole and duration else None,
+        requests_per_s=len(good) / duration if whole and duration else None,
+        ttft_ms=spread(first - row.scheduled_s for row, first in good),
+        tpot_ms=spread((row.done_s - first) / (row.output_tokens - 1) for row, first in good),
+        latency_ms=spread(row.done_s - row.scheduled_s for row, _ in good),
+    )
+
+
+def with_loadgen_figures(ours: Figures, log: DetailLog, output_tokens: int) -> Figures:
+    """For a performance run without failures. In Offline LoadGen reports no TTFT or TPOT."""
+    latency = _logged(log, "result_{}_latency_ns", "result_{}_percentile_latency_ns")
+    if log["effective_scenario"] == "Offline":
+        return replace(
+            ours,
+            duration_s=log["result_max_latency_ns"] / 1e9,
+            tokens_per_s=log["result_tokens_per_second"],
+            requests_per_s=log["result_samples_per_second"],
+            latency_ms=latency,
+        )
+    tokens_per_s = log["result_completed_tokens_per_second"]
+    server = log["effective_scenario"] == "Server"
+    return Figures(
+        duration_s=round(output_tokens / tokens_per_s, 6),  # LoadGen logs only the quotient.
+        tokens_per_s=tokens_per_s,
+        requests_per_s=log[
+            "result_completed_samples_per_sec" if server else "result_qps_with_loadgen_overhead"
+        ],
+        ttft_ms=_logged(
+            log, "result_first_token_{}_latency_ns", "result_first_token_{}_percentile_latency_ns"
+        ),
+        tpot_ms=_logged(
+            log, "result_time_to_output_token_{}", "result_time_per_output_token_{}_percentile_ns"
+        ),
+        latency_ms=latency,
+    )
+
+
+def _logged(log: DetailLog, statistic: str, percentile: str) -> Spread:
+    percentiles = (percentile.format(rank) for rank in ("50.00", "90.00", "99.00"))
+    keys = (statistic.format("mean"), *percentiles, statistic.format("max"))
+    return Spread(*(log[key] / 1e6 for key in keys))

@@ -1,0 +1,137 @@
+"""A run's settings: a flag beats user.conf, which beats the benchmark. Nothing here is slow."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import ROUNDS, Benchmark, ScenarioRules, load_benchmark
+from harness.console import say, warn
+from harness.data import Data, name_or_folder, resolve_data
+from harness.errors import SetupError
+from harness.load import EARLY_STOPPING_QUERIES, MODES, Load, Mode
+from harness.user_conf import read_user_conf
+
+_MOST_QUERIES = 20_000_000
+"""LoadGen builds every query in memory before it starts."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    benchmark: Benchmark
+    scenario: str
+    modes: tuple[Mode, ...]
+    round: str
+    output_dir: Path | None
+    backend: str
+    model: str
+    data: Data
+    seed: int
+    ignore_eos: bool
+    load: Load
+    user_conf: Path | None
+    max_concurrency: int | None
+    stall_timeout_s: float
+
+    @property
+    def rules(self) -> ScenarioRules:
+        return self.benchmark.scenarios.get(self.scenario, ScenarioRules())
+
+
+def resolve_settings(args: argparse.Namespace) -> Settings:
+    benchmark = load_benchmark(args.benchmark)
+    user_conf = args.user_conf or (Path("user.conf") if Path("user.conf").exists() else None)
+    load = _resolve_load(args, benchmark, user_conf)
+    settings = Settings(
+        benchmark=benchmark,
+        scenario=args.scenario,
+        modes=MODES if args.mode == "both" else (args.mode or "performance",),
+        round=args.round,
+        output_dir=args.output_dir,
+        backend=args.backend,
+        model=name_or_folder(args.model or benchmark.model),
+        data=resolve_data(args, benchmark),
+        seed=args.seed,
+        ignore_eos=args.ignore_eos,
+        load=load,
+        user_conf=user_conf,
+        max_concurrency=args.max_concurrency,
+        stall_timeout_s=args.stall_timeout,
+    )
+    _check_load(settings)
+    _warn_of_the_ignored(args, settings)
+    return settings
+
+
+def _resolve_load(args: argparse.Namespace, benchmark: Benchmark, user_conf: Path | None) -> Load:
+    interactive = args.scenario == "Interactive"
+    scenario = "Server" if interactive else args.scenario
+    model_key = benchmark.loadgen_key + ("-interactive" if interactive else "")
+    rules = benchmark.scenarios.get(args.scenario, ScenarioRules())
+    conf = _read_conf(user_conf, model_key, scenario) if user_conf else {}
+
+    conf_qps = 1000 / conf["target_latency"] if "target_latency" in conf else conf.get("target_qps")
+    min_duration_ms = conf.get("min_duration", 1000 * benchmark.min_duration_s)
+    if args.min_duration is not None:
+        min_duration_ms = 1000 * args.min_duration
+    min_queries = args.min_queries or conf.get("min_query_count") or rules.min_queries
+    ttft_limit_ms = args.ttft_limit_ms or conf.get("ttft_latency") or rules.ttft_limit_ms
+    tpot_limit_ms = args.tpot_limit_ms or conf.get("tpot_latency") or rules.tpot_limit_ms
+    seeds = ROUNDS[args.round]
+    return Load(
+        scenario=scenario,
+        model_key=model_key,
+        target_qps=args.target_qps or conf_qps or rules.target_qps,
+        min_duration_ms=round(min_duration_ms),
+        min_queries=int(min_queries or EARLY_STOPPING_QUERIES[scenario]),
+        performance_samples=int(conf.get("performance_sample_count_override", 0)) or None,
+        ttft_limit_ms=ttft_limit_ms if scenario == "Server" else None,
+        tpot_limit_ms=tpot_limit_ms if scenario == "Server" else None,
+        qsl_rng_seed=seeds.qsl_rng_seed,
+        sample_index_rng_seed=seeds.sample_index_rng_seed,
+        schedule_rng_seed=seeds.schedule_rng_seed,
+    )
+
+
+def _read_conf(path: Path, model_key: str, scenario: str) -> dict[str, float]:
+    conf = read_user_conf(path, model_key, scenario)
+    used = ", ".join(f"{key} = {value:.12g}" for key, value in conf.values.items())
+    message = f"Read {path}: {used or 'no overrides'}"
+    if conf.skipped:
+        lines = ", ".join(str(entry.line) for entry in conf.skipped)
+        message += f" (not for {model_key}.{scenario}: line {lines})"
+    say(message)
+    return conf.values
+
+
+def _check_load(settings: Settings) -> None:
+    load, timed = settings.load, "performance" in settings.modes
+    if load.scenario == "Server":
+        needed = {"--target-qps": load.target_qps}
+        if timed:
+            needed |= {"--ttft-limit-ms": load.ttft_limit_ms, "--tpot-limit-ms": load.tpot_limit_ms}
+        if missing := [flag for flag, value in needed.items() if value is None]:
+            raise SetupError(
+                f"{settings.scenario} needs {' and '.join(missing)}, "
+                f"for which {settings.benchmark.name} has no default."
+            )
+    queries = max(load.min_queries, (load.target_qps or 0) * load.min_duration_s)
+    if timed and queries > _MOST_QUERIES:
+        raise SetupError(
+            f"this run would have {queries:,.0f} queries, and the most is {_MOST_QUERIES:,}. "
+            "Lower --target-qps, --min-duration or --min-queries."
+        )
+
+
+def _warn_of_the_ignored(args: argparse.Namespace, settings: Settings) -> None:
+    if Path("audit.config").exists():
+        warn("ignoring ./audit.config, which would silently change the test")
+    server, timed = settings.load.scenario == "Server", "performance" in settings.modes
+    for flag, value, applies in (
+        ("--ttft-limit-ms", args.ttft_limit_ms, server and timed),
+        ("--tpot-limit-ms", args.tpot_limit_ms, server and timed),
+        ("--target-qps", args.target_qps, server or timed),
+        ("--min-duration", args.min_duration, timed),
+        ("--min-queries", args.min_queries, timed),
+    ):
+        if value is not None and not applies:
+            warn(f"{flag} has no effect in {settings.scenario} {' and '.join(settings.modes)} runs")

@@ -1,0 +1,78 @@
+"""A result in a few aligned lines."""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import astuple, fields
+from pathlib import Path
+from textwrap import indent
+
+from accuracy import Score, format_score
+from harness.metrics import Spread
+from harness.result import RunResult
+
+_COLOURS = {"valid": "32", "invalid": "31", "failed": "31", "interrupted": "33"}
+_LABEL = 12
+_COLUMN = 11
+
+
+def print_summary(result: RunResult, folder: Path, score: Score | None) -> None:
+    verdict = _bold(result.status.upper(), _COLOURS[result.status])
+    lines = [
+        f"\n{result.scenario} {result.mode}: {verdict}",
+        _line("Model", f"{result.model} ({result.backend}), benchmark {result.benchmark}"),
+        *_totals(result),
+        *_table(result),
+        *([indent(format_score(score), "  ")] if score else []),
+        *(_line("Deviation", text) for text in result.deviations),
+        *(
+            _line("Cause", text)
+            for text in result.reasons
+            if not (score and text in score.problems)
+        ),
+        _line("Saved in", str(folder)),
+    ]
+    print("\n".join(lines), flush=True)
+
+
+def _totals(result: RunResult) -> Iterator[str]:
+    if result.mode == "performance" and result.tokens_per_s is not None:
+        tokens = _bold(f"{result.tokens_per_s:,.1f} tokens/s")
+        yield _line("Throughput", f"{tokens}, {result.requests_per_s:,.2f} requests/s")
+    if result.duration_s is not None:
+        requests = result.requests
+        failed = f", {requests.failed:,} failed" if requests.failed else ""
+        took = format_ms(1000 * result.duration_s)
+        yield _line(
+            "Requests", f"{requests.completed:,} of {requests.issued:,} completed in {took}{failed}"
+        )
+        yield _line("Tokens", f"{result.tokens.input:,} in, {result.tokens.output:,} out")
+
+
+def _table(result: RunResult) -> Iterator[str]:
+    if not (result.ttft_ms and result.tpot_ms and result.latency_ms):
+        return
+    load = result.settings["loadgen"] if result.mode == "performance" else {}
+    yield _line("", "".join(f"{field.name:>{_COLUMN}}" for field in fields(Spread)))
+    for label, spread, limit_ms in (
+        ("TTFT", result.ttft_ms, load.get("ttft_limit_ms")),
+        ("TPOT", result.tpot_ms, load.get("tpot_limit_ms")),
+        ("Latency", result.latency_ms, None),
+    ):
+        cells = "".join(f"{format_ms(value):>{_COLUMN}}" for value in astuple(spread))
+        yield _line(label, cells + (f"   p99 limit {format_ms(limit_ms)}" if limit_ms else ""))
+
+
+def format_ms(ms: float) -> str:
+    if ms >= 999.95:
+        return f"{ms / 1000:,.2f} s"
+    return f"{ms:.1f} ms" if ms >= 10 else f"{ms:.2f} ms"
+
+
+def _line(label: str, text: str) -> str:
+    return f"  {label:<{_LABEL}}{text}"
+
+
+def _bold(text: str, colour: str = "39") -> str:
+    plain = not sys.stdout.isatty() or os.environ.get("NO_COLOR")
+    return text if plain else f"\x1b[1;{colour}m{text}\x1b[0m"

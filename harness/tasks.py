@@ -1,0 +1,83 @@
+"""Waiting in ways that Ctrl-C and a dying backend can cut short."""
+
+import asyncio
+import concurrent.futures
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+_WORKER = "harness-worker"
+
+
+def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, where the first SIGINT or SIGTERM cancels `main` and later ones are ignored.
+
+    Raises `KeyboardInterrupt` once the cancelled coroutine has cleaned up.
+    """
+
+    async def supervise() -> T:
+        task = asyncio.create_task(main)
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(
+                signum, lambda: task.cancelling() or task.cancel()
+            )
+        return await task
+
+    try:
+        return asyncio.run(supervise())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+
+
+async def guarded(work: Coroutine[Any, Any, T], *guards: Coroutine[Any, Any, NoReturn]) -> T:
+    """Return the result of `work`, unless a guard raises first. Leaves no task running."""
+    main = asyncio.create_task(work)
+    tasks = [main, *map(asyncio.create_task, guards)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await cancel_all(*tasks)
+
+
+async def cancel_all(*tasks: asyncio.Future[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Around a `TaskGroup`: raise the error that ended it, rather than a group of its echoes."""
+    try:
+        yield
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but the loop can end without waiting for the thread."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    thread = threading.Thread(target=work, name=_WORKER, daemon=True)
+    thread.start()
+    try:
+        return await asyncio.wrap_future(future)
+    finally:
+        if future.done():
+            thread.join()
+
+
+def has_abandoned_thread() -> bool:
+    return any(thread.name == _WORKER for thread in threading.enumerate())
