@@ -100,6 +100,12 @@ class Tensors:
     def vector(self, name: str, size: int) -> Floats:
         return self.read(name, size).astype(np.float32)
 
+    def linear(self, name: str, outputs: int, depth: int) -> tuple[NDArray[Any], Floats]:
+        """A linear layer's weight and bias, which is zero if it has none."""
+        has_bias = f"{name}.bias" in self
+        bias = self.vector(f"{name}.bias", outputs) if has_bias else np.zeros(outputs, np.float32)
+        return self.read(f"{name}.weight", outputs, depth), bias
+
     def integers(self, name: str) -> NDArray[np.int64]:
         return self._read(name, ("I64", "I32"), None).astype(np.int64).ravel()
 

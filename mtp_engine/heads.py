@@ -135,7 +135,7 @@ def _read_eagle3(raw: dict[str, Any], target: ModelConfig, source: Path) -> Eagl
     return Eagle3(
         taps=tuple(sorted(taps)),
         norm_before_fc=bool(raw.get("norm_before_fc")),
-        norm_each_tap=bool(raw.get("fc_norm")),
+        norm_each_tap=bool(raw.get("fc_norm") or raw.get("use_aux_norm")),
         norm_before_residual=bool(raw.get("norm_before_residual")),
         norm_output=bool(raw.get("norm_output")),
     )

@@ -23,7 +23,8 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tupl
     if given.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
         raise ValueError("partial_rotary_factor is not supported")
     theta = float(given.get("rope_theta") or raw.get("rope_theta") or 10000)
-    base = 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    base = np.reciprocal(np.float32(theta) ** exponents, dtype=np.float32)
     trained = given.get("original_max_position_embeddings") or max_positions
     gain = 1.0
     match given.get("rope_type") or given.get("type") or "default":
@@ -48,7 +49,7 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tupl
 def _blend(base: Floats, factor: float, kept: Floats) -> Floats:
     """Slow each frequency by `factor`, except for the share of it that is `kept`."""
     kept = np.clip(kept, 0, 1)
-    return (base * kept + base / factor * (1 - kept)).astype(np.float32)
+    return np.asarray(base * kept + base / factor * (1 - kept), np.float32)
 
 
 def _yarn_kept(given: Mapping[str, Any], head_dim: int, theta: float, trained: int) -> Floats:

@@ -100,7 +100,7 @@ class CpuHead:
     def _build_mtp(self, enter: Program, leave: Program, lm_head: Matrix) -> None:
         space, tensors, size = self._space, self._head.layer, self._head.config.hidden_size
         self._pair_up(enter, "enorm.weight", "hnorm.weight")
-        projection = pack(space.arena, tensors.read("eh_proj.weight", size, 2 * size))
+        projection = pack(space.arena, *tensors.linear("eh_proj", size, 2 * size))
         enter.linear(self._batch.rows, self._pair, projection, space.residual)
         layer = Layer(space, tensors, space.config.windows[-1])
         layer.write_cache(enter)
@@ -120,7 +120,7 @@ class CpuHead:
         if eagle3.norm_each_tap:
             for index, tap in enumerate(np.hsplit(features, len(eagle3.taps))):
                 self._norm(program, tap, tensors.vector(f"fc_norm.{index}.weight", tap_size), tap)
-        fc = pack(space.arena, tensors.read("fc.weight", space.config.hidden_size, width))
+        fc = pack(space.arena, *tensors.linear("fc", space.config.hidden_size, width))
         program.linear(self._batch.rows, features, fc, self._state)
         return features
 

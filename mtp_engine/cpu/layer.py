@@ -55,23 +55,18 @@ class Layer:
         hidden, inner = config.hidden_size, config.intermediate_size
         q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
-        def projection(name: str, outputs: int, depth: int) -> tuple[NDArray[Any], Floats]:
-            has_bias = f"{name}.bias" in tensors
-            bias = tensors.vector(f"{name}.bias", outputs) if has_bias else np.zeros(outputs, "f")
-            return tensors.read(f"{name}.weight", outputs, depth), bias
-
         def head_norm(name: str) -> Floats | None:
             return tensors.vector(name, config.head_dim) if config.qk_norm else None
 
         qkv = [
-            projection(f"self_attn.{name}_proj", size, input_size or hidden)
+            tensors.linear(f"self_attn.{name}_proj", size, input_size or hidden)
             for name, size in (("q", q_size), ("k", kv_size), ("v", kv_size))
         ]
-        gate, up = (projection(f"mlp.{name}_proj", inner, hidden) for name in ("gate", "up"))
+        gate, up = (tensors.linear(f"mlp.{name}_proj", inner, hidden) for name in ("gate", "up"))
         self._qkv = pack(space.arena, *(stack(list(parts)) for parts in zip(*qkv, strict=True)))
-        self._out = pack(space.arena, *projection("self_attn.o_proj", hidden, q_size))
+        self._out = pack(space.arena, *tensors.linear("self_attn.o_proj", hidden, q_size))
         self._gate_up = pack(space.arena, *map(interleave, gate, up))
-        self._down = pack(space.arena, *projection("mlp.down_proj", hidden, inner))
+        self._down = pack(space.arena, *tensors.linear("mlp.down_proj", hidden, inner))
         self._input_norm = tensors.vector("input_layernorm.weight", hidden)
         self._mlp_norm = tensors.vector("post_attention_layernorm.weight", hidden)
 

@@ -69,7 +69,7 @@ class CpuRunner:
         shapes = [config, head.config] if head else [config]
         scratch = max(scratch_floats(shape, capacity.context_length) for shape in shapes)
         self._team = Team(threads, scratch)
-        self.head = head and CpuHead(head, space, self._embedding, lm_head, self._team)
+        self.head = CpuHead(head, space, self._embedding, lm_head, self._team) if head else None
 
     def forward(self, spans: Sequence[Span]) -> Forward:
         rows, outputs = self._batch.load(spans)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +20,12 @@ if _FEATURES is None:
 LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
 """One AVX-512 or AVX2 register, or two NEON registers."""
 VECTOR_BYTES = LANES * FLOAT
+_CONVERTS_HALVES = platform.machine() != "x86_64" or "+f16c" in _FEATURES.split(",")
 
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -39,8 +42,8 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 vector = VectorType()
 
 
-def emit_load(builder: ir.IRBuilder, address: ir.Value, of: ir.Type = FLOATS) -> ir.Value:
-    return builder.load(pointer_to(builder, address, of), align=1)
+def emit_load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.load(pointer_to(builder, address, FLOATS), align=1)
 
 
 def emit_store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
@@ -54,6 +57,14 @@ def emit_splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+def emit_widen_fp16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    if _CONVERTS_HALVES:
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    # Move sign, exponent and fraction to their float32 places, then correct the exponent's bias.
+    moved = builder.and_(builder.shl(builder.sext(bits, INTS), INTS(13)), INTS(~(0b111 << 28)))
+    return builder.fmul(builder.bitcast(moved, FLOATS), FLOATS(2.0**112))
 
 
 def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:

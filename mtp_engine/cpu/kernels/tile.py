@@ -17,11 +17,13 @@ from mtp_engine.cpu.kernels.simd import (
     I32,
     INTS,
     LANES,
+    SHORTS,
     VECTOR_BYTES,
     emit_fma,
     emit_load,
     emit_splat,
     emit_store,
+    emit_widen_fp16,
 )
 
 PANEL = 2 * LANES
@@ -65,10 +67,9 @@ def _widen(builder: ir.IRBuilder, storage: int, base: ir.Value, offset: ir.Value
         pairs = builder.load(_at(builder, base, offset, INTS), align=1)
         halves = builder.shl(pairs, INTS(16)), builder.and_(pairs, INTS(-(1 << 16)))
         return [builder.bitcast(half, FLOATS) for half in halves]
-    stored = FLOATS if storage == FP32 else ir.VectorType(ir.HalfType(), LANES)
-    first = _at(builder, base, offset, stored)
+    first = _at(builder, base, offset, FLOATS if storage == FP32 else SHORTS)
     loaded = [builder.load(builder.gep(first, [I32(i)]), align=1) for i in range(2)]
-    return [builder.fpext(half, FLOATS) for half in loaded]
+    return loaded if storage == FP32 else [emit_widen_fp16(builder, half) for half in loaded]
 
 
 def _emit_tile(builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) -> None:

@@ -1,0 +1,88 @@
+"""The local backend, with its real engine process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+
+import psutil
+import pytest
+
+from backends import BackendError, Request, RequestError
+from backends.local import LocalBackend
+from mtp_engine import Engine, SamplingParams
+from tests.mtp_engine import tiny
+
+PROMPT = tiny.prompt(10)
+ENDLESS = Request(input_ids=PROMPT, max_new_tokens=10**6, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.save_model(folder, max_position_embeddings=10**6)
+    return str(folder)
+
+
+def with_backend(model, scenario, **options):
+    async def main():
+        backend = LocalBackend(model, **options)
+        try:
+            async with asyncio.timeout(120):
+                return await scenario(backend, await backend.start())
+        finally:
+            await backend.close()
+            await backend.close()
+            assert not psutil.pid_exists(backend._process.pid)
+
+    return asyncio.run(main())
+
+
+async def chunks(backend, **settings):
+    return [chunk async for chunk in backend.generate(Request(**{"input_ids": PROMPT} | settings))]
+
+
+def test_the_first_token_comes_alone_and_the_rest_follow(model):
+    settings = {"max_new_tokens": 20, "temperature": 0.9, "top_k": 9, "top_p": 0.9, "seed": 4}
+
+    async def scenario(backend, info):
+        assert (info.name, info.context_length, info.reserved_slots) == ("local", 64, 0)
+        return await chunks(backend, ignore_eos=True, **settings)
+
+    stream = with_backend(model, scenario, context_length=64)
+    with Engine(model) as engine:
+        [expected] = engine.generate([PROMPT], SamplingParams(ignore_eos=True, **settings))
+    assert len(stream[0].token_ids) == 1
+    assert [token for chunk in stream for token in chunk.token_ids] == expected.token_ids
+    assert [chunk.finish_reason for chunk in stream] == [None] * (len(stream) - 1) + ["length"]
+
+
+def test_a_bad_or_abandoned_request_leaves_the_engine_serving(model):
+    async def scenario(backend, info):
+        with pytest.raises(RequestError, match="has token 5000"):
+            await chunks(backend, input_ids=[5000], max_new_tokens=4)
+        async with contextlib.aclosing(backend.generate(ENDLESS)) as stream:
+            await anext(stream)
+        return await chunks(backend, max_new_tokens=1)  # the batch has room only if that ended
+
+    assert with_backend(model, scenario, max_batch_size=1)[-1].finish_reason == "length"
+
+
+def test_a_killed_engine_fails_streams_watchers_and_later_requests(model):
+    async def scenario(backend, info):
+        stream = backend.generate(ENDLESS)
+        await anext(stream)
+        os.kill(backend._process.pid, signal.SIGKILL)
+        with pytest.raises(BackendError, match="died of signal 9"):
+            async for _ in stream:
+                pass
+        for later in (backend.watch(), chunks(backend, max_new_tokens=2)):
+            with pytest.raises(BackendError, match="died of signal 9"):
+                await later
+
+    with_backend(model, scenario)
+
+
+def test_a_model_that_cannot_load_is_a_backend_error(tmp_path):
+    with pytest.raises(BackendError, match=r"cannot read .*config\.json"):
+        with_backend(str(tmp_path), None)

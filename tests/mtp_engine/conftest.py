@@ -1,0 +1,33 @@
+import contextlib
+
+import pytest
+
+from mtp_engine import Engine, EngineConfig
+from tests.mtp_engine import tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A tiny Llama in `model`, and an MTP head for it in `head`."""
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny.save_mtp_head(folder / "head", tiny.save_model(folder / "model"))
+    return folder
+
+
+@pytest.fixture
+def open_engine():
+    with contextlib.ExitStack() as stack:
+        yield lambda model, **options: stack.enter_context(
+            Engine(str(model), EngineConfig(**options))
+        )
+
+
+@pytest.fixture
+def tiny_engine(tiny_folder, open_engine):
+    def open_tiny(**options):
+        return open_engine(
+            tiny_folder / "model",
+            **{"draft_head": str(tiny_folder / "head"), "speculative_steps": 0} | options,
+        )
+
+    return open_tiny

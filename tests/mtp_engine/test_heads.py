@@ -1,0 +1,196 @@
+"""Draft logits against torch. Right text proves nothing here: a broken head gives it too."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers.cache_utils import MtpCache
+from transformers.models.llama import modeling_llama as llama
+
+from mtp_engine import ModelError, SamplingParams
+from tests.mtp_engine import tiny
+
+PROMPT = tiny.prompt(37)
+PARAMS = SamplingParams(max_new_tokens=40, ignore_eos=True)
+
+
+def mtp_oracle(model, head):
+    def logits(text, chain):
+        states = model.model(torch.tensor([text[:-1]])).last_hidden_state
+        tokens, positions = torch.tensor([text[1:]]), torch.arange(1, len(text))[None]
+        cache = MtpCache(config=model.config.get_mtp_config())
+        for draft in [*chain, None]:
+            states = head.forward_layer(0, states, positions, cache, input_ids=tokens)[:, -1:]
+            if draft is None:
+                return model.lm_head(states)[0, 0]
+            tokens, positions = torch.tensor([[draft]]), positions[:, -1:] + 1
+
+    return logits
+
+
+class Eagle3(nn.Module):
+    """From transformers' Llama parts. It keeps no cache, and recomputes every row."""
+
+    def __init__(self, model, taps, variant):
+        super().__init__()
+        config, size = model.config, model.config.hidden_size
+        self.taps, self.variant, self.target = taps, variant, [model]
+
+        def norm(width=size):
+            return llama.LlamaRMSNorm(width, config.rms_norm_eps)
+
+        self.midlayer = layer = llama.LlamaDecoderLayer(config, 0)
+        for name in ("q_proj", "k_proj", "v_proj"):
+            outputs = getattr(layer.self_attn, name).out_features
+            setattr(layer.self_attn, name, nn.Linear(2 * size, outputs, bias=False))
+        layer.hidden_norm, self.norm, self.input_norm = norm(), norm(), norm(3 * size)
+        self.fc_norm = nn.ModuleList(norm() for _ in taps)
+        self.fc = nn.Linear(3 * size, size, bias=variant == "fc_norm")
+        self.lm_head = nn.Linear(size, 40, bias=False)
+        self.register_buffer("d2t", torch.arange(40) + 3)
+        tiny.randomize(self, seed=2)
+
+    def forward(self, text, chain):
+        [model], layer = self.target, self.midlayer
+        states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        tapped = [states[tap] for tap in self.taps]
+        if self.variant == "fc_norm":
+            tapped = [norm(state) for norm, state in zip(self.fc_norm, tapped, strict=True)]
+        joined = torch.cat(tapped, -1)
+        fed = self.fc(self.input_norm(joined) if self.variant == "norm_before_fc" else joined)
+        for count in range(len(chain) + 1):
+            embedded = model.model.embed_tokens(torch.tensor([text[1:] + chain[:count]]))
+            normed, rows = layer.hidden_norm(fed), fed.shape[1]
+            attended, _ = layer.self_attn(
+                torch.cat([layer.input_layernorm(embedded), normed], -1),
+                position_embeddings=model.model.rotary_emb(fed, torch.arange(rows)[None]),
+                attention_mask=torch.full((1, 1, rows, rows), -torch.inf).triu(1),
+            )
+            y = attended + (normed if self.variant == "norm_before_residual" else fed)
+            y = (y + layer.mlp(layer.post_attention_layernorm(y)))[:, -1:]
+            fed = torch.cat([fed, self.norm(y) if self.variant == "norm_output" else y], 1)
+        return self.lm_head(self.norm(y))[0, 0]
+
+
+def check_draft_logits(open_engine, folder, oracle, steps=3, **options):
+    """Generate with accepted runs of every length, and compare each draft's logits."""
+    plain = open_engine(folder / "model", speculative_steps=0)
+    text = PROMPT + plain.generate([PROMPT], PARAMS)[0].token_ids
+    engine = open_engine(folder / "model", speculative_steps=steps, prefill_chunk=7, **options)
+    real = engine._runner.head
+    tiny.script(engine, [text], wrong=lambda position: position - 37 in (1, 3, 6, 12, 13, 20, 30))
+    scripted, calls = engine._runner.head, []
+
+    def watch(name):
+        method = getattr(scripted, name)
+
+        def watched(spans, states):
+            result, [span] = method(spans, states), spans
+            if name == "draft":
+                known, chain = span.start + len(span.tokens) + 1, []
+            else:
+                known, chain = calls[-1][0], [*calls[-1][1], *span.tokens]
+            calls.append((known, chain, real.logits[0].copy()))
+            return result
+
+        setattr(scripted, name, watched)
+
+    watch("draft")
+    watch("chain")
+    engine.submit(PROMPT, PARAMS)
+    runs = [update.token_ids for step in tiny.drain(engine) for update in step]
+    assert [token for run in runs for token in run] == text[len(PROMPT) :]
+    assert {len(run) for run in runs[1:]} == {1, 2, 3, 4}
+    assert len(calls) > 30
+    for known, chain, logits in calls:
+        np.testing.assert_allclose(logits, oracle(text[:known], chain), atol=5e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("max_batch_size", [1, 64])  # 1: the prompt exceeds the head's buffers
+def test_mtp_logits_match_transformers(family, max_batch_size, tmp_path, open_engine):
+    model = tiny.save_model(tmp_path / "model", family)
+    oracle = mtp_oracle(model, tiny.save_mtp_head(tmp_path / "head", model))
+    head = str(tmp_path / "head")
+    check_draft_logits(
+        open_engine, tmp_path, oracle, draft_head=head, max_batch_size=max_batch_size
+    )
+
+
+def test_an_mtp_layer_in_the_checkpoint_is_found(tmp_path, open_engine):
+    model = tiny.save_model(tmp_path / "model")
+    oracle = mtp_oracle(model, tiny.save_mtp_head(tmp_path / "head", model))
+    own, extra = (tmp_path / name / "model.safetensors" for name in ("model", "head"))
+    shared = {
+        "model.layers.2.embed_tokens.weight": model.model.embed_tokens.weight,
+        "model.layers.2.shared_head.head.weight": model.lm_head.weight,
+    }
+    save_file(load_file(own) | load_file(extra) | shared, tmp_path / "joined")
+    (tmp_path / "joined").replace(own)
+    check_draft_logits(open_engine, tmp_path, oracle)
+
+
+TAP_KEY = "eagle_aux_hidden_state_layer_ids"
+
+
+@pytest.mark.parametrize(
+    ("variant", "taps", "settings", "layer"),
+    [
+        ("plain", (2, 4, 5), {}, "midlayer."),
+        ("vllm_taps", (0, 1, 7), {TAP_KEY: [0, 1, 7]}, "layers.0."),
+        ("sglang_taps", (1, 2, 7), {"eagle_config": {TAP_KEY: [0, 1, 6]}}, "midlayer."),
+        ("norm_output", (2, 4, 5), {}, "layers.0."),
+        ("norm_before_fc", (2, 4, 5), {}, "layers.0."),
+        ("fc_norm", (2, 4, 5), {}, "midlayer."),
+        ("norm_before_residual", (2, 4, 5), {}, "layers.0."),
+    ],
+)
+def test_eagle3_logits_match_torch(variant, taps, settings, layer, tmp_path, open_engine):
+    model = tiny.save_model(tmp_path / "model", num_hidden_layers=8)
+    oracle = Eagle3(model, taps, variant)
+    config = model.config.to_dict() | {"num_hidden_layers": 1}
+    if variant == "norm_before_residual":  # as speculators writes it
+        config = {"transformer_layer_config": config}
+    tensors = {name.replace("midlayer.", layer): t for name, t in oracle.state_dict().items()}
+    tiny.save_head(tmp_path / "head", tensors, config | settings | {variant: True})
+    check_draft_logits(open_engine, tmp_path, oracle, draft_head=str(tmp_path / "head"))
+
+    engine = open_engine(tmp_path / "model", draft_head=str(tmp_path / "head"))
+    head, drafted = engine._runner.head, []
+    draft = head.draft
+    head.draft = lambda *arguments: drafted.append(draft(*arguments)) or drafted[-1]
+    first = engine.generate([PROMPT], PARAMS)[0].token_ids[0]
+    best = int(oracle([*PROMPT, first], []).argmax())
+    assert drafted[0][0] == [best + int(oracle.d2t[best])]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": 66}, "another model: it reads states of size 66, and this model's are 60"),
+        ({"vocab_size": 200}, "another model: it knows 200 tokens, and this model 101"),
+        (
+            {"loadgen_harness": {"format": 1, "target_fingerprint": "0", "target_model": "twin"}},
+            "another model: it was trained on twin",
+        ),
+        ({"loadgen_harness": {"format": 2}}, "not in head format 1"),
+        ({"model_type": "deepseek_v3"}, "this is deepseek_v3"),
+    ],
+)
+def test_a_head_for_another_model_is_refused(changes, message, tiny_engine, tiny_folder, tmp_path):
+    config = shutil.copytree(tiny_folder / "head", tmp_path / "head") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(ModelError, match=message):
+        tiny_engine(draft_head=str(config.parent), speculative_steps=3)
+
+
+def test_speculation_needs_a_head(tiny_engine, tiny_folder):
+    with pytest.raises(ModelError, match="has no draft head"):
+        tiny_engine(draft_head=None, speculative_steps=3)
+    with pytest.raises(ModelError, match="is not a draft head"):
+        tiny_engine(draft_head=str(tiny_folder / "model"), speculative_steps=3)
+    assert tiny_engine(draft_head=None, speculative_steps=None).config.speculative_steps == 0

@@ -1,0 +1,105 @@
+"""Random arrivals, limits and cancellations on a tiny cache."""
+
+from collections import defaultdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mtp_engine import Engine, EngineConfig, SamplingParams
+from mtp_engine.kv_cache import PagePool
+from tests.mtp_engine import tiny
+
+CACHE = 96
+requests = st.tuples(
+    st.builds(tiny.prompt, st.integers(1, CACHE), st.integers(0, 99)),
+    st.builds(
+        SamplingParams,
+        max_new_tokens=st.integers(0, 60),
+        min_new_tokens=st.integers(0, 5),
+        temperature=st.sampled_from([0.0, 0.8]),
+        top_p=st.sampled_from([1.0, 0.7]),
+        seed=st.integers(0, 9),
+        stop_token_ids=st.lists(st.integers(0, tiny.VOCAB - 1), max_size=3),
+    ),
+    st.integers(0, 15),  # the step at which it arrives
+    st.none() | st.integers(0, 20),  # how much later it is cancelled
+)
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_folder):
+    with Engine(str(tiny_folder / "model"), EngineConfig(context_length=CACHE)) as engine:
+        yield lambda prompt, params: engine.generate([prompt], params)[0]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    requests=st.lists(requests, min_size=1, max_size=8),
+    options=st.fixed_dictionaries(
+        {
+            "max_batch_size": st.integers(1, 6),
+            "prefill_chunk": st.integers(3, 50),
+            "speculative_steps": st.none() | st.integers(0, 4),
+            "delayed_sampling": st.booleans(),
+        }
+    ),
+    mistakes=st.integers(2, 9),
+)
+def test_any_schedule_gives_each_request_its_own_reply_and_leaks_no_page(
+    tiny_folder, alone, requests, options, mistakes
+):
+    expected = [alone(prompt, params) for prompt, params, *_ in requests]
+    config = EngineConfig(cache_tokens=CACHE, draft_head=str(tiny_folder / "head"), **options)
+    with Engine(str(tiny_folder / "model"), config) as engine:
+        if engine._runner.head:
+            texts = [r[0] + e.token_ids for r, e in zip(requests, expected, strict=True)]
+            tiny.script(engine, texts, wrong=lambda position: position % mistakes == 0)
+        pages, ids, updates = engine._pool.free, {}, []
+        for step in range(36):
+            for index, (prompt, params, arrival, patience) in enumerate(requests):
+                if step == arrival:
+                    ids[index] = engine.submit(prompt, params)
+                if patience is not None and step == arrival + patience:
+                    engine.cancel(ids[index])
+            updates += engine.step()
+            held = [page for s in engine._scheduler._running.values() for page in s.pages]
+            assert len(held) == len(set(held)) == pages - engine._pool.free
+        updates += [update for step in tiny.drain(engine) for update in step]
+        assert engine._pool.free == pages
+
+    streams = defaultdict(list)
+    for update in updates:
+        streams[update.request_id].append(update)
+    for index, wanted in enumerate(expected):
+        *earlier, last = stream = streams[ids[index]]
+        assert not any(update.completion for update in earlier)
+        tokens = [token for update in stream for token in update.token_ids]
+        assert tokens == last.completion.token_ids
+        if last.completion.finish_reason == "cancelled":
+            assert requests[index][3] is not None
+            assert tokens == wanted.token_ids[: len(tokens)]
+        else:
+            assert (tokens, last.completion.finish_reason) == (
+                wanted.token_ids,
+                wanted.finish_reason,
+            )
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 3), st.none() | st.integers(0, 40))))
+def test_the_pool_hands_each_page_to_one_table(actions):
+    pool, tables = PagePool(pages=12, page_size=4), [[], [], [], []]
+    for owner, slots in actions:
+        table, before, free = tables[owner], list(tables[owner]), pool.free
+        if slots is None:
+            pool.release(table)
+            assert not table
+        elif pool.grow(table, slots):
+            assert table[: len(before)] == before
+            assert len(table) == max(len(before), (slots + 3) // 4)
+        else:
+            assert table == before
+            assert (len(table) + free) * 4 < slots
+        held = [page for table in tables for page in table]
+        assert len(held) == len(set(held) & set(range(12))) == 12 - pool.free

@@ -1,0 +1,79 @@
+"""SmolLM2-135M-Instruct, with its shipped head."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks import DEFAULT_BENCHMARK, load_benchmark
+from dataset import LengthBudget, build_samples, load_tokenizer, read_rows, resolve_dataset
+from mtp_engine import Engine, EngineConfig, SamplingParams
+
+BENCHMARK = load_benchmark(DEFAULT_BENCHMARK)
+NEAR_TIE = 1e-3
+
+
+def generate(prompts, count=32, **options):
+    with Engine(BENCHMARK.model, EngineConfig(**{"speculative_steps": 0} | options)) as engine:
+        ends = engine.generate(prompts, SamplingParams(max_new_tokens=count))
+        return [end.token_ids for end in ends], ends, engine._scheduler.preemptions
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    rows = read_rows(resolve_dataset(BENCHMARK.dataset), limit=32)
+    budget = LengthBudget(BENCHMARK.max_input_tokens, BENCHMARK.max_new_tokens)
+    prepared = build_samples(rows, load_tokenizer(BENCHMARK.model), budget, "refuse")
+    return [list(sample.input_ids) for sample in prepared.samples]
+
+
+@pytest.fixture(scope="module")
+def replies(prompts):
+    return generate(prompts, max_batch_size=32)[0]
+
+
+def test_greedy_tokens_are_those_of_transformers_in_fp32(prompts, replies):
+    """If each token is the oracle's best after the ones before it, the oracle generates them too."""
+    model = AutoModelForCausalLM.from_pretrained(BENCHMARK.model, dtype=torch.float32)
+    assert len(replies) == 32
+    for prompt, reply in zip(prompts, replies, strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
+        shortfall = logits.max(-1).values - logits[range(len(reply)), reply]
+        assert shortfall.max() < NEAR_TIE
+
+
+@pytest.mark.parametrize("size", [1, 7])
+def test_tokens_do_not_depend_on_the_batch(prompts, replies, size):
+    assert generate(prompts, max_batch_size=size, prefill_chunk=50 * size)[0] == replies
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_tokens_survive_preemption(prompts, replies, steps):
+    tokens, _, preemptions = generate(prompts[:12], cache_tokens=512, speculative_steps=steps)
+    assert preemptions > 0
+    assert tokens == replies[:12]
+
+
+@pytest.mark.parametrize("size", [1, 32])
+@pytest.mark.parametrize("delayed", [False, True])
+@pytest.mark.parametrize("steps", range(5))
+def test_tokens_do_not_depend_on_speculation_or_delay(tails, steps, delayed, size):
+    prompts, replies = (part[: max(size, 4)] for part in tails)
+    options = {"speculative_steps": steps, "delayed_sampling": delayed, "max_batch_size": size}
+    tokens, ends, _ = generate(prompts, 12, prefill_chunk=512, **options)
+    assert tokens == replies
+    assert max(len(end.drafted) for end in ends) == steps
+    assert any(sum(end.accepted) for end in ends) == (steps > 0)
+
+
+@pytest.fixture(scope="module")
+def tails(prompts):
+    """Only the end of each prompt: twenty engines reading all of them would take minutes."""
+    short = [prompt[-16:] for prompt in prompts]
+    return short, generate(short, 12)[0]
+
+
+def test_the_shipped_head_is_used_by_default_and_earns_its_keep(prompts, replies):
+    tokens, ends, _ = generate(prompts[:8], speculative_steps=None, max_batch_size=1)
+    assert tokens == replies[:8]
+    assert sum(len(t) - 1 for t in tokens) / sum(end.decode_steps for end in ends) > 1.6

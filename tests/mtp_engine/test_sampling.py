@@ -1,0 +1,109 @@
+"""Sampled tokens follow the target's distribution, with and without speculation."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from mtp_engine import SamplingParams, speculation
+from mtp_engine.sampling import Sampler, _candidates
+from tests.mtp_engine import tiny
+
+
+def distribution(logits, params):
+    scores = TemperatureLogitsWarper(params.temperature)(
+        None, torch.as_tensor(logits)[None].double()
+    )
+    if params.top_k:
+        scores = TopKLogitsWarper(params.top_k)(None, scores)
+    return TopPLogitsWarper(params.top_p)(None, scores)[0].softmax(-1).numpy()
+
+
+def worst_deviation(counts, probabilities):
+    """In standard deviations, over all outcomes. A possible one is allowed 4.5."""
+    total = counts.total()
+    if set(counts) - {outcome for outcome, p in probabilities.items() if p > 0}:
+        return math.inf
+    return max(
+        abs(counts[outcome] - total * p) / math.sqrt(total * p * (1 - p) + 1)
+        for outcome, p in probabilities.items()
+    )
+
+
+FILTERS = [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 12, "top_p": 0.8}, {"top_k": 10**6}]
+
+
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+def test_draws_follow_the_filtered_distribution(filters):
+    logits = np.random.default_rng(0).normal(size=30).astype(np.float32)
+    params = SamplingParams(temperature=0.7, seed=1, **filters)
+    sampler = Sampler(params, frozenset())
+    counts = Counter(sampler.choose(logits, index) for index in range(8000))
+    assert worst_deviation(counts, dict(enumerate(distribution(logits, params)))) < 4.5
+
+
+@pytest.mark.parametrize("top_p", [0.01, 0.5, 0.9, 0.9999])
+def test_a_nucleus_of_any_size_is_the_one_that_a_full_sort_gives(top_p):
+    logits = np.random.default_rng(0).normal(size=20_000).astype(np.float32)
+    params = SamplingParams(temperature=1.0, top_p=top_p)
+    tokens, _ = _candidates(logits, logits.max(), params)
+    assert set(tokens) == set(np.flatnonzero(distribution(logits, params)))
+
+
+def test_a_temperature_near_zero_is_greedy():
+    logits = np.array([1, 300, 2], np.float32)
+    assert Sampler(SamplingParams(temperature=1e-300), frozenset()).choose(logits, 0) == 1
+
+
+def test_seeds_repeat_and_differ(tiny_engine):
+    def run(seed):
+        params = SamplingParams(max_new_tokens=30, temperature=1.0, seed=seed, ignore_eos=True)
+        return tiny_engine().generate([[5, 6]], params)[0].token_ids
+
+    assert run(1) == run(1) != run(2)
+    assert run(None) != run(None)
+
+
+def second_chance(track, drafts, logits):
+    """A wrong rule: after a rejection, draw again from the whole distribution."""
+    index, tokens = len(track.tokens) - track.prompt_length, []
+    for row, draft in enumerate([*drafts, None]):
+        token = track.sampler.choose(logits[row], index + row)
+        if token != draft:
+            return [*tokens, track.sampler.choose(logits[row], 1000 + index + row)]
+        tokens.append(token)
+
+
+@pytest.mark.parametrize(("rule", "exact"), [(speculation.accept, True), (second_chance, False)])
+def test_speculation_keeps_the_distribution_of_whole_replies(
+    rule, exact, tiny_engine, tiny_folder, monkeypatch
+):
+    prompt, length, filters = tiny.prompt(4), 4, {"temperature": 1.0, "top_k": 2}
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder / "model").requires_grad_(False)
+    replies = {(): 1.0}
+    for _ in range(length):
+        shorter, replies = replies, {}
+        for reply, chance in shorter.items():
+            logits = model(torch.tensor([[*prompt, *reply]])).logits[0, -1]
+            row = distribution(logits, SamplingParams(**filters))
+            replies |= {(*reply, int(t)): chance * row[t] for t in np.flatnonzero(row)}
+
+    monkeypatch.setattr(speculation, "accept", rule)
+    engine = tiny_engine(speculative_steps=2)
+    tiny.script(engine, [[*prompt, *reply] for reply in replies])
+    for seed in range(4000):
+        engine.submit(
+            prompt, SamplingParams(max_new_tokens=length, seed=seed, ignore_eos=True, **filters)
+        )
+    ends = [u.completion for step in tiny.drain(engine) for u in step if u.completion]
+    assert 1000 < sum(end.accepted[0] for end in ends) < 3900
+    counts = Counter(tuple(end.token_ids) for end in ends)
+    assert (worst_deviation(counts, replies) < 4.5) == exact
