@@ -1,0 +1,49 @@
+"""The whole path, on the real model."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+RUN_HARNESS = Path(__file__).parents[2] / "run_harness.py"
+SMALL = ["--samples", "4", "--max-new-tokens", "8", "--min-duration", "0"]
+
+
+def test_offline_in_both_modes(launch):
+    harness = launch(RUN_HARNESS, *SMALL, "--mode", "both", "--max-batch-size", "3")
+    harness.wait_for_message("Offline performance")
+    both = harness.finish(300)
+    performance, accuracy = (both / "performance").result, (both / "accuracy").result
+
+    assert both.status == 0, both.err
+    assert (performance["backend"], performance["status"]) == ("local", "valid")
+    assert performance["tokens"] == accuracy["tokens"]
+    assert accuracy["accuracy"]["gen_tok_len"] == accuracy["tokens"]["output"]
+    assert accuracy["accuracy"]["rouge1"] > 0
+    assert all(row["text"].strip() for row in (both / "accuracy").rows)
+
+
+@pytest.fixture
+def under_way(launch):
+    harness = launch(RUN_HARNESS, *SMALL, "--scenario", "SingleStream", "--min-queries", "9999")
+    harness.wait_for_rows(1)
+    return harness
+
+
+def test_a_killed_engine_fails_the_run(under_way):
+    max(under_way.descendants, key=lambda process: process.memory_info().rss).kill()
+    outcome = under_way.finish(15)
+
+    assert (outcome.status, outcome.result["status"]) == (1, "failed")
+    assert "engine" in outcome.reasons
+    assert outcome.result["requests"]["completed"] >= 1
+    assert "Traceback" not in outcome.err
+
+
+def test_ctrl_c_stops_the_engine_too(under_way):
+    os.killpg(under_way.process.pid, signal.SIGINT)
+    outcome = under_way.finish(15)
+
+    assert (outcome.status, outcome.result["status"]) == (130, "interrupted")
+    assert "Traceback" not in outcome.err
