@@ -22,8 +22,10 @@ _STREAM_AHEAD = 2048
 
 @kernel
 def count_linear(op: Record, threads: int) -> int:
-    """Long streams when memory sets the pace; short tasks, which balance, when arithmetic does."""
-    per_thread = 1 if integer(op.rows, 0) <= TILE_ROWS else 6
+    """More tasks balance better, but each begins with a panel that nobody has prefetched."""
+    per_thread = 1
+    if integer(op.rows, 0) > 4 * TILE_ROWS:
+        per_thread = min(max(op.panels // (16 * threads), 1), 8)
     return int(min(op.panels, threads * per_thread))
 
 
