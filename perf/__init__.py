@@ -1,0 +1,1 @@
+"""Speed benchmarks. docs/performance.md has the commands and the figures."""

@@ -1,0 +1,164 @@
+"""Our engine and its peers, behind one interface. All decode greedily, with no prefix cache."""
+
+import json
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any, Protocol
+
+from mtp_engine import Completion, Engine, EngineConfig, SamplingParams
+from perf.workload import BENCHMARK, Job, Timing
+
+
+class Contestant(Protocol):
+    name: str
+
+    def alone(self, job: Job) -> Timing: ...
+
+    def together(self, jobs: Sequence[Job]) -> None: ...
+
+
+class Ours:
+    def __init__(self, name: str, **options: Any) -> None:
+        self.name = name
+        self.engine = Engine(BENCHMARK.model, EngineConfig(**options))
+        self.ends: list[Completion] = []
+
+    def alone(self, job: Job) -> Timing:
+        started, first = time.perf_counter(), None
+        self._submit(job)
+        while self.engine.busy:
+            if self._step():
+                first = first or time.perf_counter()
+        assert first is not None
+        return Timing(first - started, time.perf_counter() - first, len(self.ends[-1].token_ids))
+
+    def together(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self._submit(job)
+        while self.engine.busy:
+            self._step()
+
+    def _submit(self, job: Job) -> None:
+        self.engine.submit(
+            job.prompt, SamplingParams(max_new_tokens=job.new_tokens, ignore_eos=True)
+        )
+
+    def _step(self) -> bool:
+        updates = self.engine.step()
+        self.ends += [update.completion for update in updates if update.completion]
+        return bool(updates)
+
+
+class LlamaServer:
+    def __init__(self, name: str, port: int, slots: int) -> None:
+        self.name, self._port, self._slots = name, port, slots
+
+    def alone(self, job: Job) -> Timing:
+        """By the server's own clock, which leaves out HTTP."""
+        timings = self._complete(job)["timings"]
+        return Timing(timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000, job.new_tokens)
+
+    def together(self, jobs: Sequence[Job]) -> None:
+        with ThreadPoolExecutor(2 * self._slots) as pool:
+            list(pool.map(self._complete, jobs))
+
+    def _complete(self, job: Job) -> Any:
+        body = {
+            "prompt": job.prompt,
+            "n_predict": job.new_tokens,
+            "ignore_eos": True,
+            "cache_prompt": False,
+            "samplers": ["top_k"],
+            "top_k": 1,
+        }
+        reply = _ask(self._port, "POST", "/completion", json.dumps(body))
+        if reply.get("tokens_predicted") != job.new_tokens:
+            raise RuntimeError(f"{self.name} did not generate {job.new_tokens} tokens: {reply}")
+        return reply
+
+
+def _ask(port: int, method: str, path: str, body: str | None = None) -> Any:
+    connection = HTTPConnection("127.0.0.1", port, timeout=900)
+    try:
+        connection.request(method, path, body, {"Content-Type": "application/json"})
+        return json.load(connection.getresponse())
+    finally:
+        connection.close()
+
+
+@contextmanager
+def llama_server(
+    program: Path, gguf: Path, flash: str, slots: int, context: int, threads: int
+) -> Iterator[LlamaServer]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = (
+        f"--host 127.0.0.1 --port {port} --offline --cache-ram 0 "
+        f"-t {threads} -fa {flash} -np {slots} -c {slots * context}"
+    )
+    command = [str(program), "-m", str(gguf), *flags.split()]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        deadline = time.monotonic() + 120
+        while not _is_ready(port):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"this did not start: {' '.join(command)}")
+            time.sleep(0.1)
+        yield LlamaServer(f"llama.cpp, {gguf.name} -fa {flash} -np {slots}", port, slots)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _is_ready(port: int) -> bool:
+    with suppress(OSError):
+        return bool(_ask(port, "GET", "/health").get("status") == "ok")
+    return False
+
+
+class Transformers:
+    def __init__(self, dtype: str, batch_size: int, threads: int) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        torch.set_num_threads(threads)
+        self.name = f"transformers, {dtype}, batches of {batch_size}"
+        self._batch_size = batch_size
+        self._model: Any = AutoModelForCausalLM.from_pretrained(BENCHMARK.model, dtype=dtype)
+
+    def alone(self, job: Job) -> Timing:
+        started, stamps = time.perf_counter(), self._generate([job])
+        return Timing(stamps[0] - started, time.perf_counter() - stamps[0], len(stamps))
+
+    def together(self, jobs: Sequence[Job]) -> None:
+        """Sorted by prompt length, so that batches hold little padding."""
+        ordered = sorted(jobs, key=lambda job: len(job.prompt))
+        for first in range(0, len(ordered), self._batch_size):
+            self._generate(ordered[first : first + self._batch_size])
+
+    def _generate(self, jobs: Sequence[Job]) -> list[float]:
+        import torch
+
+        stamps = []
+
+        def stamp(ids: Any, scores: Any) -> Any:
+            stamps.append(time.perf_counter())
+            return scores
+
+        width, count = max(len(job.prompt) for job in jobs), max(job.new_tokens for job in jobs)
+        ids = torch.tensor([[-1] * (width - len(job.prompt)) + job.prompt for job in jobs])
+        self._model.generate(
+            input_ids=ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            do_sample=False,
+            min_new_tokens=count,
+            max_new_tokens=count,
+            logits_processor=[stamp],
+        )
+        return stamps

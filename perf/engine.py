@@ -1,0 +1,65 @@
+"""Plain decoding against llama.cpp, transformers and the memory's bandwidth."""
+
+import argparse
+from contextlib import ExitStack
+
+from mtp_engine.checkpoint import Tensors, locate
+from perf import race
+from perf.bandwidth import read_bandwidth
+from perf.contestants import Ours, Transformers
+from perf.workload import BENCHMARK, Job, load_prompts, make_jobs
+
+
+def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None:
+    bandwidth = read_bandwidth(args.threads)
+    with ExitStack() as stack:
+        peers = race.llama_variants(args, jobs, [1], stack)
+        peers += [Transformers(dtype, 1, args.threads) for dtype in args.dtypes]
+        results = race.race_alone([ours, *peers], jobs)
+    bandwidth = max(bandwidth, read_bandwidth(args.threads))
+    weights, rate = (
+        Tensors.open(locate(BENCHMARK.model)).file_bytes(),
+        results[ours.name].decode_rate,
+    )
+
+    race.print_heading("Single stream", jobs, args.threads)
+    race.print_table(
+        ["", "Decode tokens/s", "Ratio of ours", "Mean TTFT, ms"],
+        (
+            [name, f"{r.decode_rate:.1f}", f"{rate / r.decode_rate:.2f}x", f"{r.ttft_ms:.0f}"]
+            for name, r in results.items()
+        ),
+    )
+    print(
+        f"\nReading {weights / 1e6:.0f} MB of weights at {bandwidth / 1e9:.1f} GB/s allows "
+        f"{bandwidth / weights:.1f} tokens/s. We reach {rate * weights / bandwidth:.0%} of that."
+    )
+
+
+def offline(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None:
+    with ExitStack() as stack:
+        peers = race.llama_variants(args, jobs, args.slots, stack)
+        peers += [Transformers(d, slots, args.threads) for d in args.dtypes for slots in args.slots]
+        rates = race.race_together([ours, *peers], jobs, args.rounds)
+    race.print_heading("Offline", jobs, args.threads)
+    race.print_rates(rates, ours.name)
+
+
+def main() -> None:
+    parser = race.common_flags(__doc__)
+    parser.add_argument("--slots", type=int, nargs="+", default=[32], help="the peers' batch sizes")
+    parser.add_argument(
+        "--dtypes", nargs="*", default=["float32", "bfloat16"], help="for transformers"
+    )
+    args = parser.parse_args()
+    prompts = load_prompts(args.dataset, args.prompt_column, max(args.single, args.offline))
+    jobs = make_jobs(prompts, args.threads)
+    ours = Ours("ours", threads=args.threads, speculative_steps=0)
+    if args.single:
+        single_stream(args, ours, jobs[: args.single])
+    if args.offline:
+        offline(args, ours, jobs[: args.offline])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Time contestants in turns, so that a machine's slow spells fall on all of them alike."""
+
+import argparse
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import median
+
+from harness.system import describe_system
+from mtp_engine import host
+from perf.contestants import Contestant, llama_server
+from perf.workload import BENCHMARK, Job, SingleStream
+
+
+def common_flags(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--llama-server", type=Path, metavar="PROGRAM", help="built for this CPU")
+    add("--gguf", type=Path, nargs="+", default=[], help="the model in each 16-bit type to try")
+    add("--dataset", default=BENCHMARK.dataset, metavar="FILE")
+    add("--prompt-column", metavar="NAME")
+    add("--threads", type=int, default=host.usable_cores())
+    add("--single", type=int, default=12, metavar="N", help="prompts served alone; 0 skips it")
+    add("--offline", type=int, default=96, metavar="N", help="prompts served at once; 0 skips it")
+    add("--rounds", type=int, default=1, metavar="N", help="Offline passes, for their median")
+    return parser
+
+
+def llama_variants(
+    args: argparse.Namespace, jobs: Sequence[Job], slots: Sequence[int], stack: contextlib.ExitStack
+) -> list[Contestant]:
+    """A server for each weight type, attention kernel and slot count. Idle ones take no CPU."""
+    if bool(args.llama_server) != bool(args.gguf):
+        sys.exit("error: --llama-server and --gguf go together")
+    context = max(len(job.prompt) + job.new_tokens for job in jobs) + 1
+    return [
+        stack.enter_context(
+            llama_server(args.llama_server, gguf, flash, count, context, args.threads)
+        )
+        for gguf, flash, count in itertools.product(args.gguf, ("on", "off"), slots)
+    ]
+
+
+def warm_up(contestants: Iterable[Contestant], job: Job) -> None:
+    for contestant in contestants:
+        contestant.alone(Job(job.prompt[:8], 4))
+
+
+def race_alone(contestants: Sequence[Contestant], jobs: Sequence[Job]) -> dict[str, SingleStream]:
+    warm_up(contestants, jobs[0])
+    turns = [[contestant.alone(job) for contestant in contestants] for job in jobs]
+    timings = zip(*turns, strict=True)
+    return {c.name: SingleStream(own) for c, own in zip(contestants, timings, strict=True)}
+
+
+def race_together(
+    contestants: Sequence[Contestant], jobs: Sequence[Job], rounds: int
+) -> dict[str, float]:
+    """Output tokens a second."""
+    warm_up(contestants, jobs[0])
+    rates: dict[str, list[float]] = {contestant.name: [] for contestant in contestants}
+    for contestant in [*contestants] * rounds:
+        started = time.perf_counter()
+        contestant.together(jobs)
+        rate = sum(job.new_tokens for job in jobs) / (time.perf_counter() - started)
+        rates[contestant.name].append(rate)
+        print(f"{contestant.name}: {rate:.1f} tokens/s", file=sys.stderr)
+    return {name: median(values) for name, values in rates.items()}
+
+
+def print_heading(title: str, jobs: Sequence[Job], threads: int) -> None:
+    prompt, reply = sum(len(job.prompt) for job in jobs), sum(job.new_tokens for job in jobs)
+    print(
+        f"\n{title}: {len(jobs)} prompts, {prompt:,} tokens in and {reply:,} out, "
+        f"{threads} threads of {describe_system()['cpu']}\n"
+    )
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    for row in (header, ["---"] + ["---:"] * (len(header) - 1), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def print_rates(rates: dict[str, float], ours: str) -> None:
+    rows = ([name, f"{rate:.0f}", f"{rates[ours] / rate:.2f}x"] for name, rate in rates.items())
+    print_table(["", "Tokens/s", f"Ratio of: {ours}"], rows)

@@ -1,0 +1,59 @@
+"""The work that every contestant is given, and what is measured of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from benchmarks import DEFAULT_BENCHMARK, load_benchmark
+from dataset import LengthBudget, build_samples, load_tokenizer, read_rows, resolve_dataset
+from mtp_engine import Engine, EngineConfig, SamplingParams
+
+BENCHMARK = load_benchmark(DEFAULT_BENCHMARK)
+
+
+class Job(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+    """The length of the greedy fp32 reply. A peer that rounds its way to another does as many."""
+
+
+class Timing(NamedTuple):
+    """One request, served alone."""
+
+    first_token_s: float
+    decode_s: float
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class SingleStream:
+    timings: Sequence[Timing]
+
+    @property
+    def ttft_ms(self) -> float:
+        return 1000 * fmean(timing.first_token_s for timing in self.timings)
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second after the first."""
+        return sum(t.new_tokens - 1 for t in self.timings) / sum(t.decode_s for t in self.timings)
+
+    @property
+    def overall_rate(self) -> float:
+        """Tokens a second, prefill included, as LoadGen counts them."""
+        seconds = sum(t.first_token_s + t.decode_s for t in self.timings)
+        return sum(t.new_tokens for t in self.timings) / seconds
+
+
+def load_prompts(dataset: str, column: str | None, count: int) -> list[list[int]]:
+    rows = read_rows(resolve_dataset(dataset), limit=count, prompt_column=column)
+    budget = LengthBudget(BENCHMARK.max_input_tokens, BENCHMARK.max_new_tokens)
+    samples = build_samples(rows, load_tokenizer(BENCHMARK.model), budget).samples
+    return [list(sample.input_ids) for sample in samples]
+
+
+def make_jobs(prompts: list[list[int]], threads: int) -> list[Job]:
+    with Engine(BENCHMARK.model, EngineConfig(threads=threads)) as engine:
+        ends = engine.generate(prompts, SamplingParams(max_new_tokens=BENCHMARK.max_new_tokens))
+    return [Job(prompt, len(end.token_ids)) for prompt, end in zip(prompts, ends, strict=True)]
