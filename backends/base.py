@@ -61,6 +61,8 @@ class BackendInfo:
     context_length: int
     reserved_slots: int = 0
     """Context positions that the backend keeps for itself, beyond prompt and reply."""
+    speculative_steps: int = 0
+    """The most tokens that it drafts in a step."""
     settings: Mapping[str, object] = field(default_factory=dict)
     """Effective settings, as JSON values, for the run's record. No secrets."""
     deviations: Sequence[str] = ()

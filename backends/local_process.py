@@ -77,7 +77,7 @@ class _Service:
         if end is None:
             return reply.key, Chunk(token_ids=tokens)
         drafts = None
-        if self._engine.config.draft_head is not None:
+        if self._engine.speculative_steps:
             drafts = DraftCounts(
                 decode_steps=end.decode_steps, drafted=end.drafted, accepted=end.accepted
             )
@@ -105,6 +105,7 @@ def _describe(model: str, engine: Engine) -> BackendInfo:
         name="local",
         model=model,
         context_length=engine.context_length,
+        speculative_steps=engine.speculative_steps,
         settings={"runner": "cpu", **asdict(engine.config)},
         deviations=deviations,
     )

@@ -3,7 +3,7 @@
 import argparse
 
 from backends import Backend
-from harness.flags import number, whole
+from harness.flags import name, number, whole
 
 
 def add_backend_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,24 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-batch-size", type=whole(1), metavar="N", help="the most requests in one step")
     add("--context-length", type=whole(1), metavar="N", help="room for a prompt and its reply")
     add("--threads", type=whole(1), metavar="N", help="(default: the cores that we may use)")
+    add(
+        "--speculative-steps",
+        type=whole(0, 64),
+        metavar="K",
+        help="tokens to draft in each step; 0 is off "
+        "(default: 3 if the model has a draft head, and fewer in a large batch)",
+    )
+    add(
+        "--draft-head",
+        type=name,
+        metavar="DIR",
+        help="an MTP layer or EAGLE-3 head (default: the model's own, or one shipped for it)",
+    )
+    add(
+        "--delayed-sampling",
+        action=argparse.BooleanOptionalAction,
+        help="launch each step before reading the last one's tokens (default: off on a CPU)",
+    )
 
 
 def make_backend(args: argparse.Namespace, model: str) -> Backend:
@@ -33,4 +51,7 @@ def make_backend(args: argparse.Namespace, model: str) -> Backend:
         max_batch_size=args.max_batch_size,
         context_length=args.context_length,
         threads=args.threads,
+        speculative_steps=args.speculative_steps,
+        draft_head=args.draft_head,
+        delayed_sampling=args.delayed_sampling,
     )

@@ -38,6 +38,11 @@ _SCORE_EXAMPLES = """\
 example:
   loadgen-harness score runs/qwen"""
 
+_TRAIN_HEAD_EXAMPLES = """\
+examples:
+  loadgen-harness train-head --model Qwen/Qwen3-0.6B --output-dir heads/qwen --minutes 240
+  loadgen-harness train-head --dataset my-prompts.jsonl --output-dir heads/mine"""
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -90,6 +95,10 @@ def build_parser() -> argparse.ArgumentParser:
     score = add_command("score", "score an accuracy run", _SCORE_EXAMPLES)
     score.set_defaults(command=score_command.run)
     score_command.add_arguments(score)
+
+    train = add_command("train-head", "train a draft head for a model", _TRAIN_HEAD_EXAMPLES)
+    train.set_defaults(command=_train_head)
+    flags.add_training_flags(train)
     return parser
 
 
@@ -117,6 +126,13 @@ def _prepare(args: argparse.Namespace) -> Exit:
     return Exit.VALID
 
 
+def _train_head(args: argparse.Namespace) -> Exit:
+    from harness.train_head import train_head
+
+    train_head(args)
+    return Exit.VALID
+
+
 def execute(argv: Sequence[str] | None) -> int:
     try:
         args = build_parser().parse_args(argv)
@@ -134,7 +150,9 @@ def execute(argv: Sequence[str] | None) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """`execute`, for a process that does nothing else."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    forgo_torch()
+    argv = sys.argv[1:] if argv is None else argv
+    if list(argv[:1]) != ["train-head"]:
+        forgo_torch()
     status = execute(argv)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # An impatient second Ctrl-C.
     if has_abandoned_thread():

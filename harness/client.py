@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from backends import Backend, BackendError, Request, RequestError
+from backends import Backend, BackendError, DraftCounts, Request, RequestError
 from harness.tasks import guarded
 
 MIN_REPLY_TOKENS = 2
@@ -22,6 +22,7 @@ class Reply:
     done_at: float | None = None
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
+    drafts: DraftCounts | None = None
     error: str | None = None
 
     def fail(self, error: Exception) -> None:
@@ -74,6 +75,7 @@ class Client:
                     raise RequestError(f"the reply ran past {request.max_new_tokens} new tokens")
                 if chunk.finish_reason:
                     reply.done_at, reply.finish_reason = now, chunk.finish_reason
+                    reply.drafts = chunk.drafts
                     return
 
     async def watch(self) -> NoReturn:

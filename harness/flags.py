@@ -158,3 +158,24 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most requests in flight; the rest wait, on the clock (default: no limit)",
     )
+
+
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", type=name, metavar="NAME|DIR", help="(default: the default benchmark's)")
+    add(
+        "--output-dir",
+        type=path,
+        required=True,
+        metavar="DIR",
+        help="a new folder, or that of a stopped training to go on with",
+    )
+    add(
+        "--minutes",
+        type=number(0.001),
+        default=60.0,
+        metavar="N",
+        help="for generating replies and training on them (default: 60)",
+    )
+    add("--dataset", type=name, metavar="FILE", help="prompts (default: the model invents them)")
+    add("--prompt-column", type=name, metavar="NAME", help="the column that holds the prompt")

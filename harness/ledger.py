@@ -7,6 +7,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from harness.speculation import DraftTally
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Row:
@@ -32,6 +34,7 @@ class Ledger:
         self.rows: list[Row] = []
         self.issued = 0
         self.failed = 0
+        self.drafts = DraftTally()
         self.cpu_s = 0.0
 
     def __enter__(self) -> Self:

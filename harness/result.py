@@ -8,6 +8,7 @@ from typing import Any, Literal
 from dataset import write_lines
 from harness.load import Mode
 from harness.metrics import Spread
+from harness.speculation import Speculation
 
 Status = Literal["valid", "invalid", "failed", "interrupted"]
 
@@ -51,7 +52,7 @@ class RunResult:
     ttft_ms: Spread | None
     tpot_ms: Spread | None
     latency_ms: Spread | None
-    speculation: dict[str, Any] | None = None
+    speculation: Speculation | None
     accuracy: dict[str, float] | None = None
     client: ClientCost
     settings: dict[str, Any]

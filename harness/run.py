@@ -77,12 +77,18 @@ class Run:
             model=self.info.model if self.info else self.settings.model,
             status=status,
             reasons=reasons,
-            deviations=deviations(self.settings, self.mode, self.prepared),
+            deviations=[
+                *deviations(self.settings, self.mode, self.prepared),
+                *(self.info.deviations if self.info else ()),
+            ],
             requests=RequestCounts(
                 issued=self.ledger.issued, completed=len(completed), failed=self.ledger.failed
             ),
             tokens=tokens,
             **vars(figures),
+            speculation=self.ledger.drafts.summary(self.info.speculative_steps)
+            if self.info
+            else None,
             client=ClientCost(
                 cpu_s=round(self.ledger.cpu_s, 3),
                 peak_rss_mib=peak_rss_mib(),

@@ -47,6 +47,8 @@ def _totals(result: RunResult) -> Iterator[str]:
             "Requests", f"{requests.completed:,} of {requests.issued:,} completed in {took}{failed}"
         )
         yield _line("Tokens", f"{result.tokens.input:,} in, {result.tokens.output:,} out")
+    if result.speculation:
+        yield _line("Speculation", str(result.speculation))
 
 
 def _table(result: RunResult) -> Iterator[str]:

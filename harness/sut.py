@@ -87,4 +87,6 @@ class Sut:
             finish_reason=reply.finish_reason,
             error=reply.error,
         )
+        if reply.drafts and not reply.error:
+            self._ledger.drafts.add(reply.drafts, row.output_tokens)
         self._ledger.add(row, self._workload.decode(reply.token_ids) if self._keep_text else None)

@@ -39,6 +39,12 @@ class Engine:
         return self._runner.capacity.context_length
 
     @property
+    def speculative_steps(self) -> int:
+        """The most tokens that a step drafts for one sequence."""
+        steps = self.config.speculative_steps
+        return speculation.DEFAULT_STEPS if steps is None else steps
+
+    @property
     def head_is_self_trained(self) -> bool:
         """Whether the draft head in use came from `train-head`."""
         return self._head is not None and self._head.self_trained

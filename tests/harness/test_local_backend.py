@@ -24,6 +24,25 @@ def test_offline_in_both_modes(launch):
     assert all(row["text"].strip() for row in (both / "accuracy").rows)
 
 
+def test_speculation_is_reported_and_changes_no_reply(command, tmp_path):
+    def run(name, *flags):
+        flags = [*SMALL, "--accuracy", "--scenario", "SingleStream", *flags]
+        return command("run", *flags, "--output-dir", name, folder=tmp_path / name)
+
+    plain = run("plain", "--speculative-steps", "0")
+    drafted = run("drafted", "--speculative-steps", "2", "--delayed-sampling")
+    figures, tokens = drafted.result["speculation"], drafted.result["tokens"]["output"]
+
+    assert [row["text"] for row in drafted.rows] == [row["text"] for row in plain.rows]
+    assert plain.result["speculation"] is None
+    assert (figures["steps"], len(figures["acceptance_by_position"])) == (2, 2)
+    assert figures["tokens_per_step"] == round((tokens - 4) / figures["decode_steps"], 4) > 1
+    assert f"{figures['tokens_per_step']:.2f} tokens per step" in drafted.out
+    assert drafted.result["settings"]["backend"]["delayed_sampling"] is True
+    added = set(drafted.result["deviations"]) - set(plain.result["deviations"])
+    assert added == {"speculative decoding with a self-trained draft head"}
+
+
 @pytest.fixture
 def under_way(launch):
     harness = launch(RUN_HARNESS, *SMALL, "--scenario", "SingleStream", "--min-queries", "9999")

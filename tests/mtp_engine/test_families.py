@@ -21,7 +21,7 @@ def rope(kind, **settings):
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 40}
 MODELS = {
     "llama": {},
-    "llama-tied-bf16-sharded": {"tie_word_embeddings": True, "dtype": torch.bfloat16, "shard": "20KB"},
+    "tied-bf16-sharded": {"tie_word_embeddings": True, "dtype": torch.bfloat16, "shard": "20KB"},
     "llama-fp16-biases": {"dtype": torch.float16, "attention_bias": True, "mlp_bias": True},
     "llama-one-kv-head": {"num_key_value_heads": 1, "head_dim": 64},
     "llama-no-gqa": {"num_key_value_heads": 6},

@@ -32,7 +32,7 @@ def replies(prompts):
 
 
 def test_greedy_tokens_are_those_of_transformers_in_fp32(prompts, replies):
-    """If each token is the oracle's best after the ones before it, the oracle generates them too."""
+    """If each token is the oracle's best after those before it, the oracle generates them too."""
     model = AutoModelForCausalLM.from_pretrained(BENCHMARK.model, dtype=torch.float32)
     assert len(replies) == 32
     for prompt, reply in zip(prompts, replies, strict=True):

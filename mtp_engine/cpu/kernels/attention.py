@@ -6,7 +6,7 @@ then values as [PAGE_SIZE, value_width], which is a row of panels. Both products
 
 import numpy as np
 
-from mtp_engine.cpu.kernels.memory import FLOAT, Record, floats, integer, kernel, layout
+from mtp_engine.cpu.kernels.memory import FLOAT, Record, floats, int64, integer, kernel, layout
 from mtp_engine.cpu.kernels.rowwise import ROWS_PER_TASK, copy, rms_norm
 from mtp_engine.cpu.kernels.simd import (
     VECTOR_BYTES,
@@ -135,15 +135,15 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
         ahead = following if index + 1 < pages else following + key_bytes
         for head in range(0, heads, TILE_ROWS):
             multiply_tile(
-                np.int64(FP32),
+                int64(FP32),
                 min(TILE_ROWS, heads - head),
                 op.head_dim,
                 (queries + head * head_bytes, head_bytes),
-                (keys, np.int64(PANEL_BYTES)),
+                (keys, int64(PANEL_BYTES)),
                 op.zeros,
                 (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
-                np.int64(0),
-                (ahead, np.int64(PANEL_BYTES)),
+                int64(0),
+                (ahead, int64(PANEL_BYTES)),
             )
 
     for head in range(heads):
@@ -159,7 +159,7 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
         for head in range(0, heads, TILE_ROWS):
             for column in range(0, value_bytes, PANEL_BYTES):
                 multiply_tile(
-                    np.int64(FP32),
+                    int64(FP32),
                     min(TILE_ROWS, heads - head),
                     min(PAGE_SIZE, length - index * PAGE_SIZE),
                     (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
@@ -167,7 +167,7 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
                     op.zeros,
                     (mixed + head * value_bytes + column, value_bytes),
                     index,
-                    (following + key_bytes + column * PAGE_SIZE, np.int64(PANEL_BYTES)),
+                    (following + key_bytes + column * PAGE_SIZE, int64(PANEL_BYTES)),
                 )
 
     for head in range(heads):

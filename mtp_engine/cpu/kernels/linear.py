@@ -1,8 +1,6 @@
 """Linear layers over packed weights. A task is a run of panels, for all rows."""
 
-import numpy as np
-
-from mtp_engine.cpu.kernels.memory import Record, integer, kernel, layout
+from mtp_engine.cpu.kernels.memory import Record, int64, integer, kernel, layout
 from mtp_engine.cpu.kernels.simd import VECTOR_BYTES, exp, load, splat, store
 from mtp_engine.cpu.kernels.tile import PANEL_BYTES, TILE_ROWS, multiply_tile
 
@@ -60,7 +58,7 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
             (panel, op.step_bytes),
             op.bias + index * PANEL_BYTES,
             (scratch, PANEL_BYTES) if gated else (out + index * PANEL_BYTES, op.out_stride),
-            np.int64(op.mode == ADD),
+            int64(op.mode == ADD),
             ahead,
         )
         if gated:

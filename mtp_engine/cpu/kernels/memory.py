@@ -20,6 +20,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 Record = Any
 """A Numba record: one element of a structured array, with its fields as attributes."""
 
+int64 = cast(Callable[[int], int], np.int64)
+"""Hides that an argument is a constant, for each of which Numba would compile the callee anew."""
+
 
 def kernel(function: F) -> F:
     """Compile a function that only other kernels call."""

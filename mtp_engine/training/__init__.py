@@ -1,0 +1,1 @@
+"""Train a draft head by self-distillation. Needs the `torch` extra."""

@@ -1,0 +1,181 @@
+"""The course of `train-head`: generate, distil, export, and measure on held-out prompts."""
+
+import hashlib
+import itertools
+import json
+import math
+import random
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from mtp_engine import host
+from mtp_engine.checkpoint import Tensors, locate, read_json
+from mtp_engine.engine import Engine
+from mtp_engine.heads import HEAD_FORMAT, fingerprint
+from mtp_engine.model_config import read_model_config
+from mtp_engine.speculation import DEFAULT_STEPS
+from mtp_engine.training.batches import one_pass, reply_length
+from mtp_engine.training.corpus import Corpus, Example, replies
+from mtp_engine.training.distill import BATCH_ROWS, Distiller, tokens_by_frequency
+from mtp_engine.training.export import export
+from mtp_engine.training.prompts import PromptInventor
+from mtp_engine.types import Completion, EngineConfig, ModelError, SamplingParams
+
+_GENERATING_SHARE = 0.55
+_MOST_PASSES = 12
+"""A few prompts are soon learnt by heart, however many minutes are left."""
+_DRAFT_VOCABULARY = 12288
+_HELD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
+_CHECKPOINT_SECONDS = 60
+
+
+def train_head(
+    model: str,
+    folder: Path,
+    minutes: float,
+    tokenizer: Any,
+    prompts: Sequence[Sequence[int]] | None = None,
+) -> list[Completion]:
+    """Write a head to `folder`, and return its replies to prompts that it was not trained on.
+
+    Without `prompts` the model invents its own. Called again, it goes on from where it stopped.
+    """
+    source = locate(model)
+    config, tensors = read_model_config(source), Tensors.open(source)
+    target = {"target_model": model, "target_fingerprint": fingerprint(config, tensors)}
+    work = _claim(folder, target["target_fingerprint"], prompts)
+    corpus, checkpoint = Corpus(work / "corpus"), work / "checkpoint.pt"
+    if not checkpoint.exists():
+        _generate(model, corpus, 60 * minutes * _GENERATING_SHARE, tokenizer, prompts)
+    held_out, examples = _split(corpus.examples)
+
+    torch.manual_seed(0)
+    torch.set_num_threads(host.usable_cores())
+    distiller = Distiller(config, tensors, examples)
+    seconds = max(60 * minutes - corpus.seconds, 60 * minutes * (1 - _GENERATING_SHARE) / 2)
+    _fit(distiller, examples, seconds, checkpoint)
+
+    provenance = target | {
+        "prompts": "invented by the model" if prompts is None else "the user's",
+        "reply_tokens": sum(map(reply_length, examples)),
+        "updates": distiller.steps,
+    }
+    vocabulary = tokens_by_frequency(examples, config.vocab_size)[:_DRAFT_VOCABULARY]
+    export(distiller.layer, vocabulary, source, provenance, folder)
+    options = EngineConfig(draft_head=str(folder), speculative_steps=DEFAULT_STEPS)
+    with Engine(model, options) as engine:
+        results = engine.generate((e.tokens[: e.prompt_length] for e in held_out), SamplingParams())
+    shutil.rmtree(work)
+    return results
+
+
+def _claim(folder: Path, target: str, prompts: Sequence[Sequence[int]] | None) -> Path:
+    """The folder for unfinished work, which a later call may take up only for the same job."""
+    work = folder / "work"
+    digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
+    job, record = {"format": HEAD_FORMAT, "target": target, "prompts": digest}, work / "job.json"
+    if record.exists():
+        if read_json(record) != job:
+            raise ModelError(
+                f"{folder} holds unfinished training for another model or other prompts. "
+                "Repeat that command to finish it, or choose another --output-dir."
+            )
+    elif folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise ModelError(f"{folder} is not an empty folder. Choose another --output-dir.")
+    else:
+        work.mkdir(parents=True)
+        record.write_text(json.dumps(job))
+    return work
+
+
+def _generate(
+    model: str,
+    corpus: Corpus,
+    seconds: float,
+    tokenizer: Any,
+    prompts: Sequence[Sequence[int]] | None,
+) -> None:
+    rng = random.Random(len(corpus.examples))
+    source: PromptInventor | Iterator[Sequence[int]]
+    if prompts is None:
+        source = PromptInventor(tokenizer, rng)
+    else:  # shuffled, since time may run out first
+        answered = {tuple(e.tokens[: e.prompt_length].tolist()) for e in corpus.examples}
+        fresh = sorted(set(map(tuple, prompts)) - answered)
+        source = iter(rng.sample(fresh, len(fresh)))
+    with (
+        Engine(model, EngineConfig(speculative_steps=0, max_batch_size=48)) as engine,
+        _timer("Generating", seconds) as show,
+    ):
+        corpus.extend(
+            replies(engine, source, rng),
+            seconds,
+            lambda spent, count: show(spent, f"{count:,} replies"),
+        )
+
+
+def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
+    """Those to measure on, and those to learn from. They share no prompt."""
+
+    def prompt(example: Example) -> bytes:
+        return example.tokens[: example.prompt_length].tobytes()
+
+    held_out = examples[::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
+    unseen = set(map(prompt, held_out))
+    learnt = [example for example in examples if prompt(example) not in unseen]
+    if not learnt:
+        raise ModelError(
+            "fewer than two prompts got a reply of three tokens or more. "
+            "Give --dataset more prompts, and a new --output-dir."
+        )
+    return held_out, learnt
+
+
+def _fit(distiller: Distiller, examples: list[Example], seconds: float, checkpoint: Path) -> None:
+    spent = 0.0
+    if checkpoint.exists():
+        state = torch.load(checkpoint)
+        distiller.load_state_dict(state)
+        spent = state["seconds"]
+
+    def save() -> None:
+        torch.save(distiller.state_dict() | {"seconds": spent}, checkpoint.with_suffix(".part"))
+        checkpoint.with_suffix(".part").replace(checkpoint)
+
+    most_steps = _MOST_PASSES * math.ceil(sum(map(reply_length, examples)) / BATCH_ROWS)
+    rng = random.Random(distiller.steps)
+    passes = (one_pass(examples, BATCH_ROWS, rng) for _ in itertools.count())
+    saved_at, accuracy = spent, None
+    with _timer("Training", seconds) as show:
+        for batch in itertools.chain.from_iterable(passes):
+            progress = max(spent / seconds, distiller.steps / most_steps)
+            if progress >= 1:
+                break
+            started = time.monotonic()
+            hits = distiller.step(batch, progress)
+            spent += time.monotonic() - started
+            accuracy = hits if accuracy is None else 0.95 * accuracy + 0.05 * hits
+            show(progress * seconds, f"{distiller.steps:,} updates, first draft {accuracy:.1%}")
+            if spent - saved_at >= _CHECKPOINT_SECONDS:
+                save()
+                saved_at = spent
+    save()
+
+
+@contextmanager
+def _timer(label: str, seconds: float) -> Iterator[Callable[[float, str], None]]:
+    layout = "{desc} {percentage:3.0f}% |{bar}| {n:.0f}/{total:.0f} s{postfix}"
+    with tqdm(desc=label, total=seconds, bar_format=layout, mininterval=1, miniters=0) as bar:
+
+        def show(spent: float, status: str) -> None:
+            bar.set_postfix_str(status, refresh=False)
+            bar.update(min(spent, seconds) - bar.n)
+
+        yield show

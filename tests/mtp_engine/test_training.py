@@ -1,0 +1,80 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from mtp_engine import SamplingParams
+from mtp_engine.checkpoint import Tensors
+from mtp_engine.heads import fingerprint
+from mtp_engine.model_config import read_model_config
+from mtp_engine.runner import Span
+from mtp_engine.training.batches import collate
+from mtp_engine.training.corpus import replies
+from mtp_engine.training.distill import Distiller
+from mtp_engine.training.export import export
+from mtp_engine.training.muon import _flatten
+from tests.mtp_engine import tiny
+
+
+@pytest.fixture
+def target(tiny_folder):
+    return read_model_config(tiny_folder / "model"), Tensors.open(tiny_folder / "model")
+
+
+@pytest.fixture
+def examples(tiny_engine):
+    prompts = (tiny.prompt(5 + seed, seed) for seed in range(12))
+    return list(filter(None, replies(tiny_engine(), prompts, random.Random(0))))
+
+
+def save(layer, target, folder):
+    provenance = {"target_fingerprint": fingerprint(*target)}
+    export(layer, torch.arange(tiny.VOCAB), target[1].folder, provenance, folder)
+    return str(folder)
+
+
+def test_the_engine_runs_the_layer_as_training_unrolls_it(target, examples, tiny_engine, tmp_path):
+    distiller = Distiller(*target, examples)
+    layer, batch, unrolled = tiny.randomize(distiller.layer), collate(examples), []
+    layer.whitener.copy_(torch.eye(120).roll(1, 0))
+    for parameter in layer.parameters():
+        parameter.copy_(parameter.bfloat16())
+
+    def follow_row_4(step, rows, states):
+        column = 0 if step else 4
+        unrolled.append(states[0, column])
+        return torch.full((len(rows), 1), column) if step < 2 else None
+
+    layer.unroll(batch, distiller._embedding, follow_row_4)
+
+    head = tiny_engine(draft_head=save(layer, target, tmp_path), speculative_steps=3)._runner.head
+    tokens, rows = examples[0].tokens.tolist(), examples[0].prompt_length + 4
+    states, pages = batch.states[0][batch.present[0]][:rows].numpy(), [0, 1, 2]
+    _, state = head.draft([Span(tokens[1 : rows + 1], 0, pages, 1)], states)
+    for position, expected in enumerate(unrolled, start=rows):
+        np.testing.assert_allclose(state[0], expected, atol=2e-4)
+        _, state = head.chain([Span([tokens[position + 1]], position, pages, 1)], state.copy())
+
+
+def test_training_raises_acceptance(target, examples, tiny_engine, tmp_path):
+    torch.manual_seed(0)
+    distiller, batch = Distiller(*target, examples), collate(examples)
+
+    def accepted():
+        engine = tiny_engine(
+            draft_head=save(distiller.layer, target, tmp_path), speculative_steps=3
+        )
+        prompts = [example.tokens[: example.prompt_length] for example in examples]
+        return sum(sum(end.accepted) for end in engine.generate(prompts, SamplingParams()))
+
+    before = accepted()
+    for step in range(60):
+        distiller.step(batch, step / 60)
+    assert accepted() > 1.3 * before
+
+
+def test_muon_brings_singular_values_near_one():
+    matrix = torch.randn(32, 96, generator=torch.Generator().manual_seed(0))
+    values = torch.linalg.svdvals(_flatten(matrix * torch.logspace(0, -1.5, 32)[:, None]))
+    assert 0.5 < values.min() < values.max() < 1.3
