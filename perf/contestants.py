@@ -15,11 +15,13 @@ from mtp_engine import Completion, Engine, EngineConfig, SamplingParams
 from perf.workload import BENCHMARK, Job, Timing
 
 
-class Contestant(Protocol):
+class Soloist(Protocol):
     name: str
 
     def alone(self, job: Job) -> Timing: ...
 
+
+class Contestant(Soloist, Protocol):
     def together(self, jobs: Sequence[Job]) -> None: ...
 
 

@@ -5,22 +5,18 @@ from contextlib import ExitStack
 
 from mtp_engine.checkpoint import Tensors, locate
 from perf import race
-from perf.bandwidth import read_bandwidth
+from perf.bandwidth import MemoryLimit
 from perf.contestants import Ours, Transformers
 from perf.workload import BENCHMARK, Job, load_prompts, make_jobs
 
 
 def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None:
-    bandwidth = read_bandwidth(args.threads)
+    weights = Tensors.open(locate(BENCHMARK.model)).file_bytes()
     with ExitStack() as stack:
         peers = race.llama_variants(args, jobs, [1], stack)
         peers += [Transformers(dtype, 1, args.threads) for dtype in args.dtypes]
-        results = race.race_alone([ours, *peers], jobs)
-    bandwidth = max(bandwidth, read_bandwidth(args.threads))
-    weights, rate = (
-        Tensors.open(locate(BENCHMARK.model)).file_bytes(),
-        results[ours.name].decode_rate,
-    )
+        results = race.race_alone([MemoryLimit(weights, args.threads), ours, *peers], jobs)
+    limit, rate = results.pop(MemoryLimit.name).decode_rate, results[ours.name].decode_rate
 
     race.print_heading("Single stream", jobs, args.threads)
     race.print_table(
@@ -31,8 +27,8 @@ def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None
         ),
     )
     print(
-        f"\nReading {weights / 1e6:.0f} MB of weights at {bandwidth / 1e9:.1f} GB/s allows "
-        f"{bandwidth / weights:.1f} tokens/s. We reach {rate * weights / bandwidth:.0%} of that."
+        f"\nReading {weights / 1e6:.0f} MB of weights at {limit * weights / 1e9:.1f} GB/s allows "
+        f"{limit:.1f} tokens/s. We reach {rate / limit:.0%} of that."
     )
 
 

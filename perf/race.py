@@ -11,7 +11,7 @@ from statistics import median
 
 from harness.system import describe_system
 from mtp_engine import host
-from perf.contestants import Contestant, llama_server
+from perf.contestants import Contestant, Soloist, llama_server
 from perf.workload import BENCHMARK, Job, SingleStream
 
 
@@ -44,12 +44,12 @@ def llama_variants(
     ]
 
 
-def warm_up(contestants: Iterable[Contestant], job: Job) -> None:
+def warm_up(contestants: Iterable[Soloist], job: Job) -> None:
     for contestant in contestants:
         contestant.alone(Job(job.prompt[:8], 4))
 
 
-def race_alone(contestants: Sequence[Contestant], jobs: Sequence[Job]) -> dict[str, SingleStream]:
+def race_alone(contestants: Sequence[Soloist], jobs: Sequence[Job]) -> dict[str, SingleStream]:
     warm_up(contestants, jobs[0])
     turns = [[contestant.alone(job) for contestant in contestants] for job in jobs]
     timings = zip(*turns, strict=True)

@@ -57,9 +57,9 @@ class Program:
             out=out,
             weights=matrix.panels,
             storage=matrix.storage,
-            panels=len(matrix.panels),
-            depth=matrix.panels.shape[1],
-            step_bytes=matrix.panels.strides[1],
+            panels=matrix.panels.shape[1],
+            depth=matrix.depth,
+            step_bytes=matrix.panels.strides[2],
             bias=matrix.bias,
             mode=mode,
         )

@@ -9,16 +9,19 @@ from numpy.typing import NDArray
 
 from mtp_engine.cpu.buffers import Arena, round_up
 from mtp_engine.cpu.kernels.simd import LANES
-from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, PANEL
+from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, PANEL, PLANES
 
 _STORAGE = {np.dtype(np.float32): FP32, np.dtype(np.float16): FP16, np.dtype(bfloat16): BF16}
 _PANELS_PER_COPY = 64
+_PAGE_BYTES = 4096
+"""Planes are staggered within this, so that their streams use different cache sets."""
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
     panels: NDArray[Any]
-    """[panel, depth, PANEL]"""
+    """[PLANES, panel, place, PANEL]"""
+    depth: int
     bias: NDArray[np.float32]
     storage: int
     slots: NDArray[np.intp]
@@ -26,7 +29,8 @@ class Matrix:
 
     def rows(self, indices: NDArray[np.int64]) -> NDArray[Any]:
         """Rows of the original matrix: this is how an embedding is looked up."""
-        return self.panels[indices // PANEL, :, self.slots[indices % PANEL]]
+        by_plane = self.panels[:, indices // PANEL, :, self.slots[indices % PANEL]]
+        return by_plane.swapaxes(1, 2).reshape(len(indices), -1)[:, : self.depth]
 
 
 def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
@@ -35,15 +39,23 @@ def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -
     order = np.arange(PANEL)
     if storage == BF16:
         order = order.reshape(2, LANES).T.ravel()
-    bits = _pad(weight, PANEL).view(f"u{weight.itemsize}").reshape(-1, PANEL, weight.shape[1])
-    panels = arena.take((len(bits), weight.shape[1], PANEL), bits.dtype)
+    depth = weight.shape[1]
+    places = round_up(depth, PLANES) // PLANES
+    bits = _pad(weight, PANEL).view(f"u{weight.itemsize}")
+    if depth % PLANES:
+        bits = np.pad(bits, [(0, 0), (0, places * PLANES - depth)])
+    bits = bits.reshape(-1, PANEL, places, PLANES)
+    size = len(bits) * places * PANEL
+    stagger = (_PAGE_BYTES // PLANES - size * bits.itemsize) % _PAGE_BYTES // bits.itemsize
+    planes = arena.take((PLANES, size + stagger), bits.dtype)[:, :size]
+    panels = planes.reshape(PLANES, len(bits), places, PANEL)
     for start in range(0, len(bits), _PANELS_PER_COPY):
         part = slice(start, start + _PANELS_PER_COPY)
-        panels[part] = bits[part, order].transpose(0, 2, 1)
+        panels[:, part] = bits[part, order].transpose(3, 0, 2, 1)
     padded_bias = np.zeros(len(bits) * PANEL, np.float32)
     if bias is not None:
         padded_bias[: len(bias)] = bias
-    return Matrix(panels.view(weight.dtype), padded_bias, storage, np.argsort(order))
+    return Matrix(panels.view(weight.dtype), depth, padded_bias, storage, np.argsort(order))
 
 
 def stack(parts: list[NDArray[Any]]) -> NDArray[Any]:

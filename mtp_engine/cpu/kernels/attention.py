@@ -18,7 +18,7 @@ from mtp_engine.cpu.kernels.simd import (
     splat,
     store,
 )
-from mtp_engine.cpu.kernels.tile import FP32, PANEL, PANEL_BYTES, TILE_ROWS, multiply_tile
+from mtp_engine.cpu.kernels.tile import FP32, PANEL, PANEL_BYTES, PLANES, TILE_ROWS, multiply_tile
 
 PAGE_SIZE = PANEL
 
@@ -139,11 +139,11 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
                 min(TILE_ROWS, heads - head),
                 op.head_dim,
                 (queries + head * head_bytes, head_bytes),
-                (keys, int64(PANEL_BYTES)),
+                (keys, int64(PANEL_BYTES), int64(PLANES * PANEL_BYTES)),
                 op.zeros,
                 (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
                 int64(0),
-                (ahead, int64(PANEL_BYTES)),
+                (ahead, int64(PLANES * PANEL_BYTES)),
             )
 
     for head in range(heads):
@@ -163,11 +163,11 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
                     min(TILE_ROWS, heads - head),
                     min(PAGE_SIZE, length - index * PAGE_SIZE),
                     (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
-                    (values + column, value_bytes),
+                    (values + column, value_bytes, PLANES * value_bytes),
                     op.zeros,
                     (mixed + head * value_bytes + column, value_bytes),
                     index,
-                    (following + key_bytes + column * PAGE_SIZE, int64(PANEL_BYTES)),
+                    (following + key_bytes + column, PLANES * value_bytes),
                 )
 
     for head in range(heads):

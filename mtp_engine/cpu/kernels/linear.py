@@ -2,19 +2,19 @@
 
 from mtp_engine.cpu.kernels.memory import Record, int64, integer, kernel, layout
 from mtp_engine.cpu.kernels.simd import VECTOR_BYTES, exp, load, splat, store
-from mtp_engine.cpu.kernels.tile import PANEL_BYTES, TILE_ROWS, multiply_tile
+from mtp_engine.cpu.kernels.tile import PANEL_BYTES, PLANES, TILE_ROWS, multiply_tile
 
 STORE, ADD, SWIGLU = range(3)
 """What becomes of a product. For SWIGLU each panel holds gate columns, then their up columns."""
 
 LINEAR = layout(
     "kind", "rows", "x", "x_stride", "out", "out_stride",
-    "weights", "storage", "panels", "depth", "step_bytes", "bias", "mode",
+    "weights", "weights_stride", "storage", "panels", "depth", "step_bytes", "bias", "mode",
 )  # fmt: skip
 
 _BLOCK_BYTES = 256 * 1024
 """Rows are taken in blocks of about this size, which stay in the second-level cache."""
-_STREAM_AHEAD = 2048
+_STREAM_AHEAD = 1024
 """With one tile of rows, memory sets the pace: prefetch this many bytes down the same stream."""
 
 
@@ -37,7 +37,7 @@ def _swiglu(sums: int, rows: int, out: int, out_stride: int) -> None:
 
 @kernel
 def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int) -> None:
-    panel_bytes = op.depth * op.step_bytes
+    panel_bytes = (op.depth + PLANES - 1) // PLANES * op.step_bytes  # in each plane
     panel = op.weights + index * panel_bytes
     tiles = (last - first + TILE_ROWS - 1) // TILE_ROWS
     for tile in range(tiles):
@@ -55,7 +55,7 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
             rows,
             op.depth,
             (op.x + row * op.x_stride, op.x_stride),
-            (panel, op.step_bytes),
+            (panel, op.weights_stride, op.step_bytes),
             op.bias + index * PANEL_BYTES,
             (scratch, PANEL_BYTES) if gated else (out + index * PANEL_BYTES, op.out_stride),
             int64(op.mode == ADD),

@@ -50,6 +50,12 @@ def emit_store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> Non
     builder.store(value, pointer_to(builder, address, FLOATS), align=1)
 
 
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    line = pointer_to(builder, address, ir.IntType(8))
+    for_reading, into_second_level, data = I32(0), I32(2), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_second_level, data)
+
+
 def emit_splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     first = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(first, first, INTS(0))
@@ -81,6 +87,7 @@ def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Valu
 
 load = primitive(vector, types.int64)(emit_load)
 store = primitive(types.void, types.int64, vector)(emit_store)
+prefetch = primitive(types.void, types.int64)(emit_prefetch)
 splat = primitive(vector, types.float32)(emit_splat)
 maximum = primitive(vector, vector, vector)(_larger)
 

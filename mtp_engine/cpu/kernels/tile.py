@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from mtp_engine.cpu.kernels.memory import FLOAT, call, kernel, pointer_to, primitive
+from mtp_engine.cpu.kernels.memory import FLOAT, kernel, pointer_to, primitive
 from mtp_engine.cpu.kernels.simd import (
     FLOATS,
     I32,
@@ -21,6 +21,7 @@ from mtp_engine.cpu.kernels.simd import (
     VECTOR_BYTES,
     emit_fma,
     emit_load,
+    emit_prefetch,
     emit_splat,
     emit_store,
     emit_widen_fp16,
@@ -34,7 +35,10 @@ TILE_ROWS = 12 if LANES == 16 else 6
 FP32, FP16, BF16 = range(3)
 """How a panel is stored. A bf16 panel has column j and column j + LANES in each 32-bit word."""
 
-_UNROLL = 4
+PLANES = 4
+"""Step k of a panel lies in plane k % PLANES, at place k // PLANES. With the planes far apart a
+core reads that many streams at once, which gets more from memory than one does."""
+
 _CACHE_LINE = 64
 _I64 = ir.IntType(64)
 
@@ -46,6 +50,7 @@ class _Operands(NamedTuple):
     x: ir.Value
     x_stride: ir.Value
     panel: ir.Value
+    plane_stride: ir.Value
     panel_stride: ir.Value
     bias: ir.Value
     out: ir.Value
@@ -82,10 +87,11 @@ def _emit_tile(builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) ->
         builder.store(emit_load(builder, row_of(op.bias, _I64(0), 0, half)), total)
     inputs = [row_of(op.x, op.x_stride, row) for row in range(rows)]
     step_bytes = PANEL_BYTES if storage == FP32 else PANEL_BYTES // 2
-    panel_stride = op.panel_stride if storage == FP32 else _I64(step_bytes)
 
-    def multiply(k: ir.Value) -> None:
-        weights = _widen(builder, storage, op.panel, builder.mul(k, panel_stride))
+    def multiply(place: ir.Value, plane: ir.Value) -> None:
+        start = builder.add(op.panel, builder.mul(plane, op.plane_stride))
+        weights = _widen(builder, storage, start, builder.mul(place, op.panel_stride))
+        k = builder.add(builder.mul(place, _I64(PLANES)), plane)
         for row in range(rows):
             element = _at(builder, inputs[row], builder.mul(k, _I64(FLOAT)), ir.FloatType())
             x = emit_splat(builder, builder.load(element))
@@ -93,19 +99,20 @@ def _emit_tile(builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) ->
                 total = sums[row, half]
                 builder.store(emit_fma(builder, x, weight, builder.load(total)), total)
 
-    def prefetch(k: ir.Value) -> None:
-        start = _at(builder, op.ahead, builder.mul(k, op.ahead_stride), ir.IntType(8))
-        for offset in range(0, _UNROLL * step_bytes, _CACHE_LINE):
-            line = builder.gep(start, [_I64(offset)])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    def prefetch(place: ir.Value, plane: int) -> None:
+        start = row_of(op.ahead, op.plane_stride, plane)
+        first = _at(builder, start, builder.mul(place, op.ahead_stride), ir.IntType(8))
+        for offset in range(0, step_bytes, _CACHE_LINE):
+            line = builder.gep(first, [_I64(offset)])
+            emit_prefetch(builder, builder.ptrtoint(line, _I64))
 
-    whole = builder.and_(op.depth, _I64(-_UNROLL))
-    with cgutils.for_range_slice(builder, _I64(0), whole, _I64(_UNROLL)) as (k, _):
-        prefetch(k)
-        for step in range(_UNROLL):
-            multiply(builder.add(k, _I64(step)))
-    with cgutils.for_range_slice(builder, whole, op.depth, _I64(1)) as (k, _):
-        multiply(k)
+    places = builder.udiv(op.depth, _I64(PLANES))
+    with cgutils.for_range(builder, places) as loop:
+        for plane in range(PLANES):
+            prefetch(loop.index, plane)
+            multiply(loop.index, _I64(plane))
+    with cgutils.for_range(builder, builder.urem(op.depth, _I64(PLANES))) as loop:
+        multiply(places, loop.index)
 
     outputs = {place: row_of(op.out, op.out_stride, *place) for place in sums}
     with builder.if_then(builder.icmp_signed("!=", op.accumulate, _I64(0))):
@@ -136,7 +143,7 @@ def multiply_tile(
     rows: int,
     depth: int,
     x: tuple[int, int],
-    panel: tuple[int, int],
+    panel: tuple[int, int, int],
     bias: int,
     out: tuple[int, int],
     accumulate: int,
@@ -144,9 +151,10 @@ def multiply_tile(
 ) -> None:
     """out = bias + x @ panel, added to what `out` held if `accumulate`.
 
-    Pairs are (address, stride in bytes). `ahead` is prefetched, one stride per step of depth.
+    Pairs are (address, stride in bytes), and the panel is (address, plane stride, place stride).
+    `ahead` is prefetched as if it were a panel with a place stride of its own.
     """
     _any_tile(
-        storage, rows, depth, x[0], x[1], panel[0], panel[1], bias,
+        storage, rows, depth, x[0], x[1], panel[0], panel[1], panel[2], bias,
         out[0], out[1], accumulate, ahead[0], ahead[1],
     )  # fmt: skip
