@@ -1,8 +1,1 @@
-"""Score the replies of an accuracy run."""
-
-from accuracy.errors import ScoringError
-from accuracy.formats import format_score
-from accuracy.run import score_run
-from accuracy.score import Score
-
-__all__ = ["Score", "ScoringError", "format_score", "score_run"]
+"""Score the replies of an accuracy run. No imports: `-m` runs this before Ctrl-C is handled."""

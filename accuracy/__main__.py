@@ -1,7 +1,10 @@
 import sys
 
-from accuracy.cli import main
-from dataset import forgo_torch
+try:
+    from accuracy.cli import main
+    from dataset import forgo_torch
+except KeyboardInterrupt:
+    sys.exit(130)
 
 forgo_torch()
 sys.exit(main())

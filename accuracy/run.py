@@ -19,7 +19,7 @@ _SAMPLES_NAMED = 5
 
 
 def score_run(run_dir: Path) -> Score:
-    """Score LoadGen's accuracy log, and write accuracy.txt beside it."""
+    """Score LoadGen's accuracy log, and write accuracy.txt beside it if the run is whole."""
     record = read_run_record(run_dir)
     try:
         samples = read_samples(record.folder / "samples.jsonl")
@@ -28,14 +28,17 @@ def score_run(run_dir: Path) -> Score:
         raise ScoringError(str(error)) from error
     replies, repeated = _first_replies(record, samples, tokenizer)
     metrics = measure(list(replies.values()))
-    _write(format_official(metrics), record.folder / "accuracy.txt")
+    missing = set(range(len(samples))) - replies.keys()
+    # The file has no room for a warning, and the scores of a part could pass for the whole.
+    if not missing and record.status not in _UNFINISHED:
+        _write(format_official(metrics), record.folder / "accuracy.txt")
     unreferenced = [samples[index] for index in replies if samples[index].reference is None]
     return Score(
         metrics=metrics,
         targets=record.targets,
         problems=[
             *([_UNFINISHED[record.status]] if record.status in _UNFINISHED else []),
-            *_name_samples(set(range(len(samples))) - replies.keys(), "no reply in the log"),
+            *_name_samples(missing, "no reply in the log"),
             *_name_samples(repeated, "more than one reply in the log; the first counts"),
             *missed_targets(metrics, record.targets),
         ],
@@ -61,6 +64,8 @@ def _first_replies(
                 f"{path}: has a reply to sample {index}, but samples.jsonl holds "
                 f"{len(samples):,}; the two files are not from the same run"
             )
+        if not entry.token_ids:
+            continue  # This is how a failed request is logged.
         if index in replies:
             repeated.add(index)
         else:

@@ -1,158 +1,28 @@
-"""`loadgen-harness COMMAND`. Each command imports what it needs only when it runs."""
+"""The process of `loadgen-harness`. It imports the rest only once Ctrl-C is taken care of."""
 
-import argparse
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from functools import partial
-from importlib import metadata
-from typing import NoReturn
 
-from accuracy import cli as score_command
-from backends import BackendError
-from benchmarks import BenchmarkError
-from dataset import DatasetError, forgo_torch
-from harness import flags
-from harness.backend import add_backend_flags, add_engine_flags, make_backend
-from harness.console import say
-from harness.errors import Exit, SetupError
-from harness.tasks import has_abandoned_thread, run_interruptibly
-
-_RUN_EXAMPLES = """\
-examples:
-  loadgen-harness run --scenario Offline --mode both
-  loadgen-harness run --scenario Server --target-qps 1.5
-  loadgen-harness run --accuracy --dataset questions.jsonl --samples 32
-  loadgen-harness run --model Qwen/Qwen3-0.6B --max-new-tokens 64 --output-dir runs/qwen
-
-exit status:
-  0 valid, 1 invalid or failed, 2 could not start, 130 interrupted"""
-
-_PREPARE_EXAMPLES = """\
-examples:
-  loadgen-harness prepare --dataset questions.jsonl
-  loadgen-harness prepare --dataset long.jsonl --overlong truncate --output samples.jsonl"""
-
-_SCORE_EXAMPLES = """\
-example:
-  loadgen-harness score runs/qwen"""
-
-_TRAIN_HEAD_EXAMPLES = """\
-examples:
-  loadgen-harness train-head --model Qwen/Qwen3-0.6B --output-dir heads/qwen --minutes 240
-  loadgen-harness train-head --dataset my-prompts.jsonl --output-dir heads/mine"""
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(Exit.COULD_NOT_START, f"error: {message}\nSee `{self.prog} --help`.\n")
-
-
-def build_parser() -> argparse.ArgumentParser:
-    new_parser = partial(
-        _Parser, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser = new_parser(
-        prog="loadgen-harness",
-        description="Benchmark LLM inference with MLPerf LoadGen.",
-        epilog=_RUN_EXAMPLES,
-    )
-    _add_version(parser)
-    commands = parser.add_subparsers(
-        required=True,
-        metavar="COMMAND",
-        parser_class=new_parser,  # type: ignore[call-overload]
-    )
-
-    def add_command(name: str, summary: str, examples: str) -> argparse.ArgumentParser:
-        command: argparse.ArgumentParser = commands.add_parser(
-            name, help=summary, description=f"{summary.capitalize()}.", epilog=examples
-        )
-        return command
-
-    run = add_command("run", "run a benchmark", _RUN_EXAMPLES)
-    run.set_defaults(command=_run)
-    _add_version(run)
-    flags.add_run_flags(run)
-    flags.add_benchmark_flags(run)
-    flags.add_data_flags(run, generating=True)
-    flags.add_load_flags(run)
-    add_backend_flags(run)
-    add_engine_flags(run)
-
-    prepare = add_command("prepare", "tokenize a data set and show its lengths", _PREPARE_EXAMPLES)
-    prepare.set_defaults(command=_prepare)
-    flags.add_benchmark_flags(prepare)
-    flags.add_data_flags(prepare, generating=False)
-    prepare.add_argument(
-        "--context-length", type=flags.whole(1), metavar="N", help="room for a prompt and its reply"
-    )
-    prepare.add_argument(
-        "--output", type=flags.path, metavar="FILE.jsonl", help="write input_ids and reference here"
-    )
-
-    score = add_command("score", "score an accuracy run", _SCORE_EXAMPLES)
-    score.set_defaults(command=score_command.run)
-    score_command.add_arguments(score)
-
-    train = add_command("train-head", "train a draft head for a model", _TRAIN_HEAD_EXAMPLES)
-    train.set_defaults(command=_train_head)
-    flags.add_training_flags(train)
-    return parser
-
-
-def _add_version(parser: argparse.ArgumentParser) -> None:
-    try:
-        version = metadata.version("loadgen-harness")
-    except metadata.PackageNotFoundError:
-        version = "(not installed)"
-    parser.add_argument("--version", action="version", version=f"loadgen-harness {version}")
-
-
-def _run(args: argparse.Namespace) -> Exit:
-    from harness.runner import Runner
-    from harness.settings import resolve_settings
-
-    settings = resolve_settings(args)
-    results = run_interruptibly(Runner(settings, make_backend(args, settings.model)).run())
-    return Exit.VALID if all(result.status == "valid" for result in results) else Exit.NOT_VALID
-
-
-def _prepare(args: argparse.Namespace) -> Exit:
-    from harness.prepare import prepare
-
-    prepare(args)
-    return Exit.VALID
-
-
-def _train_head(args: argparse.Namespace) -> Exit:
-    from harness.train_head import train_head
-
-    train_head(args)
-    return Exit.VALID
-
-
-def execute(argv: Sequence[str] | None) -> int:
-    try:
-        args = build_parser().parse_args(argv)
-        return int(args.command(args))
-    except (SetupError, BenchmarkError, DatasetError, BackendError) as error:
-        say(f"error: {error}")
-        return Exit.COULD_NOT_START
-    except OSError as error:
-        say(f"error: {error}")
-        return Exit.NOT_VALID
-    except KeyboardInterrupt:
-        return Exit.INTERRUPTED
+from harness.errors import Exit
+from harness.signals import stop_signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """`execute`, for a process that does nothing else."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # An import can swallow a KeyboardInterrupt or wrap it, and there is nothing to save yet.
+    for signum in stop_signals():
+        signal.signal(signum, lambda *_: os._exit(Exit.INTERRUPTED))
+    from dataset import forgo_torch
+    from harness.commands import execute
+    from harness.tasks import has_abandoned_thread
+
     argv = sys.argv[1:] if argv is None else argv
     if list(argv[:1]) != ["train-head"]:
         forgo_torch()
+    for signum in stop_signals():
+        signal.signal(signum, signal.default_int_handler)
     status = execute(argv)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # An impatient second Ctrl-C.
     if has_abandoned_thread():

@@ -9,6 +9,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from harness.client import Client
+from harness.console import say
 from harness.ledger import Ledger
 
 _BAR = "{desc} {percentage:3.0f}% |{bar}| {n}/{total} [{elapsed}<{remaining}{postfix}]"
@@ -47,4 +48,4 @@ async def show_progress(label: str, planned: int, ledger: Ledger, client: Client
                 line = tqdm.format_meter(
                     done, total, now - started, prefix=label, bar_format=_LINE, postfix=status
                 )
-                print(line, file=sys.stderr, flush=True)
+                say(line)

@@ -47,6 +47,7 @@ class RunResult:
     requests: RequestCounts
     tokens: TokenCounts
     duration_s: float | None
+    last_reply_s: float | None
     tokens_per_s: float | None
     requests_per_s: float | None
     ttft_ms: Spread | None

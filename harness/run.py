@@ -53,7 +53,8 @@ class Run:
         return self._result("failed", reasons)
 
     def interrupted(self) -> RunResult:
-        reason = f"stopped by a signal after {len(self.ledger.rows):,} requests had ended"
+        ended = len(self.ledger.rows)
+        reason = f"stopped by a signal after {ended:,} request{'' if ended == 1 else 's'} had ended"
         return self._result("interrupted", [reason, *failure_reasons(self.ledger.rows)])
 
     def _result(
@@ -85,6 +86,7 @@ class Run:
                 issued=self.ledger.issued, completed=len(completed), failed=self.ledger.failed
             ),
             tokens=tokens,
+            last_reply_s=max((row.done_s for row in rows), default=None),
             **vars(figures),
             speculation=self.ledger.drafts.summary(self.info.speculative_steps)
             if self.info

@@ -3,7 +3,9 @@
 import asyncio
 from dataclasses import replace
 
-from accuracy import Score, ScoringError, score_run
+from accuracy.errors import ScoringError
+from accuracy.run import score_run
+from accuracy.score import Score
 from backends import Backend, BackendError, BackendInfo
 from dataset import length_statistics, load_tokenizer, write_samples
 from harness import run_folder

@@ -7,13 +7,16 @@ from dataclasses import astuple, fields
 from pathlib import Path
 from textwrap import indent
 
-from accuracy import Score, format_score
+from accuracy.formats import format_score
+from accuracy.score import Score
+from harness.console import show
 from harness.metrics import Spread
 from harness.result import RunResult
 
 _COLOURS = {"valid": "32", "invalid": "31", "failed": "31", "interrupted": "33"}
 _LABEL = 12
 _COLUMN = 11
+_NOTABLE_OVERRUN = 1.01
 
 
 def print_summary(result: RunResult, folder: Path, score: Score | None) -> None:
@@ -32,23 +35,35 @@ def print_summary(result: RunResult, folder: Path, score: Score | None) -> None:
         ),
         _line("Saved in", str(folder)),
     ]
-    print("\n".join(lines), flush=True)
+    show("\n".join(lines))
 
 
 def _totals(result: RunResult) -> Iterator[str]:
     if result.mode == "performance" and result.tokens_per_s is not None:
         tokens = _bold(f"{result.tokens_per_s:,.1f} tokens/s")
         yield _line("Throughput", f"{tokens}, {result.requests_per_s:,.2f} requests/s")
-    if result.duration_s is not None:
+        yield from _uncounted_time(result)
+    if result.last_reply_s is not None:
         requests = result.requests
         failed = f", {requests.failed:,} failed" if requests.failed else ""
-        took = format_ms(1000 * result.duration_s)
+        took = format_ms(1000 * result.last_reply_s)
         yield _line(
             "Requests", f"{requests.completed:,} of {requests.issued:,} completed in {took}{failed}"
         )
         yield _line("Tokens", f"{result.tokens.input:,} in, {result.tokens.output:,} out")
     if result.speculation:
         yield _line("Speculation", str(result.speculation))
+
+
+def _uncounted_time(result: RunResult) -> Iterator[str]:
+    """In Server, LoadGen stops its clock at the last query's reply, which others may outlast."""
+    counted_s, whole_s = result.duration_s, result.last_reply_s
+    if counted_s and whole_s and whole_s > counted_s * _NOTABLE_OVERRUN:
+        yield _line(
+            "",
+            f"LoadGen counts only the first {format_ms(1000 * counted_s)}; up to the last reply "
+            f"it is {result.tokens.output / whole_s:,.1f} tokens/s",
+        )
 
 
 def _table(result: RunResult) -> Iterator[str]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import concurrent.futures
-import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
+
+from harness.signals import stop_signals
 
 T = TypeVar("T")
 
@@ -14,14 +15,14 @@ _WORKER = "harness-worker"
 
 
 def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, where the first SIGINT or SIGTERM cancels `main` and later ones are ignored.
+    """`asyncio.run`, where the first stop signal cancels `main` and later ones are ignored.
 
     Raises `KeyboardInterrupt` once the cancelled coroutine has cleaned up.
     """
 
     async def supervise() -> T:
         task = asyncio.create_task(main)
-        for signum in (signal.SIGINT, signal.SIGTERM):
+        for signum in stop_signals():
             asyncio.get_running_loop().add_signal_handler(
                 signum, lambda: task.cancelling() or task.cancel()
             )

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accuracy import ScoringError
+from accuracy.errors import ScoringError
 from accuracy.log import Entry, read_log
 
 LOG = """[

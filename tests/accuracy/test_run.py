@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from accuracy import format_score, score_run
 from accuracy.cli import main
+from accuracy.formats import format_score
+from accuracy.run import score_run
 from benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from dataset import Sample, load_tokenizer, write_samples
 
@@ -99,6 +100,22 @@ def test_a_missing_file_is_named(make_run, capsys, name):
     (folder / name).unlink()
     assert main([str(folder)]) == 2
     assert name in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "run", [{"status": "failed"}, {"status": "interrupted"}, {"replies": REPLIES[:2]}]
+)
+def test_a_part_of_a_run_gets_no_accuracy_txt(make_run, run):
+    folder = make_run(**run)
+    assert score_run(folder).problems
+    assert not (folder / "accuracy.txt").exists()
+
+
+def test_a_failed_request_is_not_counted_as_answered(make_run):
+    folder = make_run(status="failed")
+    log = folder / "mlperf_log_accuracy.json"
+    log.write_text(json.dumps([{"qsl_idx": 3, "data": ""}, *json.loads(log.read_text())[1:]]))
+    assert "3 of 4 samples answered" in format_score(score_run(folder))
 
 
 def test_the_first_of_repeated_replies_counts(make_run):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from harness import cli
+from harness import commands
 from submission_checker import read_detail_log
 from tests.harness.scripted import FIRST_WORD, ScriptedBackend
 
@@ -112,7 +112,7 @@ def command(tmp_path, monkeypatch, capsys):
 
     def command(*argv, folder=None):
         try:
-            status = cli.execute(list(map(str, argv)))
+            status = commands.execute(list(map(str, argv)))
         except SystemExit as stop:
             status = stop.code
         return Outcome(status, *capsys.readouterr(), folder)
@@ -125,7 +125,7 @@ def run(command, benchmark_file, tmp_path, monkeypatch):
     """`run` of the tiny benchmark, on real LoadGen and a scripted backend."""
 
     def run(flags="", backend=None, *, into="out"):
-        monkeypatch.setattr(cli, "make_backend", lambda *_: backend or ScriptedBackend())
+        monkeypatch.setattr(commands, "make_backend", lambda *_: backend or ScriptedBackend())
         argv = ["run", "--benchmark", benchmark_file, *(["--output-dir", into] if into else [])]
         return command(*argv, *flags.split(), folder=tmp_path / (into or "results"))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from backends import BackendError, BackendInfo, Chunk
-from harness import cli
+from harness import cli, commands
 
 EOS = 2
 FIRST_WORD = 10
@@ -73,5 +73,5 @@ class ScriptedBackend:
 
 
 if __name__ == "__main__":
-    cli.make_backend = lambda args, model: ScriptedBackend(**json.loads(sys.argv[1]))
+    commands.make_backend = lambda args, model: ScriptedBackend(**json.loads(sys.argv[1]))
     sys.exit(cli.main(sys.argv[2:]))

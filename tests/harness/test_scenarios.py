@@ -13,6 +13,7 @@ from backends import Chunk
 from benchmarks import ROUNDS, SCENARIOS
 from harness.load import Load
 from harness.schedule import poisson_offsets_ns
+from harness.summary import format_ms
 from tests.harness.scripted import EOS, ScriptedBackend, sample_of
 
 
@@ -213,6 +214,20 @@ def test_25000_requests_at_once_lose_none(run):
 
     assert outcome.status == 0
     assert len(outcome.rows) == outcome.result["requests"]["completed"] == 25000
+
+
+def test_replies_that_outlast_loadgens_clock_are_in_the_summary(run):
+    async def slow():
+        await asyncio.sleep(2)
+        yield Chunk(token_ids=[7, EOS], finish_reason="stop")
+
+    backend = ScriptedBackend(script=lambda _: slow() if len(backend.requests) == 2 else None)
+    outcome = run("--scenario Server --min-queries 6", backend)
+    result, whole_s = outcome.result, outcome.rows[-1]["done_s"]
+
+    assert result["duration_s"] < 2 <= whole_s == result["last_reply_s"]
+    assert f"completed in {format_ms(1000 * whole_s)}" in outcome.out
+    assert f"last reply it is {result['tokens']['output'] / whole_s:,.1f} tokens/s" in outcome.out
 
 
 def test_one_query_makes_a_result(run):
