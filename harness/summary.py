@@ -46,7 +46,7 @@ def _totals(result: RunResult) -> Iterator[str]:
     if result.last_reply_s is not None:
         requests = result.requests
         failed = f", {requests.failed:,} failed" if requests.failed else ""
-        took = format_ms(1000 * result.last_reply_s)
+        took = format_ms(1000 * max(result.last_reply_s, result.duration_s or 0))
         yield _line(
             "Requests", f"{requests.completed:,} of {requests.issued:,} completed in {took}{failed}"
         )

@@ -96,6 +96,7 @@ def test_our_rows_agree_with_loadgens_log(run, scenario):
     assert tpot >= 20
     if scenario == "Offline":
         assert result["tokens_per_s"] == log["result_tokens_per_second"]
+        assert f"completed in {format_ms(result['latency_ms']['max'])}" in outcome.out
         counted = log["result_tokens_per_second"] * log["result_max_latency_ns"] / 1e9
     else:
         assert result["tokens_per_s"] == log["result_completed_tokens_per_second"]
