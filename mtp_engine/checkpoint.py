@@ -1,11 +1,12 @@
 """Find a model's files, on disk or on the hub, and read its configuration and tensors."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - teaches NumPy, and so safetensors, about bfloat16
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -13,10 +14,12 @@ from mtp_engine.types import Floats, ModelError
 
 _INDEX = "model.safetensors.index.json"
 _HUB_FILES = ["config.json", "generation_config.json", _INDEX, "model*.safetensors"]
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+_PICKLE = "pytorch_model.bin"
+"""Some published draft heads come only in this form."""
+_FLOAT_TYPES = ("bfloat16", "float16", "float32")
 
 
-def locate(name: str) -> Path:
+def locate(name: str, *, or_pickle: bool = False) -> Path:
     """The folder of a model. One that is in the hub's cache is used without asking the hub."""
     if Path(name).is_dir():
         return Path(name)
@@ -26,7 +29,10 @@ def locate(name: str) -> Path:
         cached = try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str) and _is_complete(Path(cached).parent):
             return Path(cached).parent
-        return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+        folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+        if or_pickle and not _is_complete(folder):
+            snapshot_download(name, allow_patterns=[_PICKLE])
+        return folder
     except Exception as error:  # the hub client's errors have no common base
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise ModelError(
@@ -63,11 +69,13 @@ def read_json(path: Path) -> dict[str, Any]:
 class Tensors:
     """The tensors of a folder, read one at a time so that only one copy of a model is in memory."""
 
-    def __init__(self, folder: Path, files: dict[str, Path], prefix: str = "") -> None:
+    def __init__(
+        self, folder: Path, files: Mapping[str, Path | NDArray[Any]], prefix: str = ""
+    ) -> None:
         self.folder, self._files, self._prefix = folder, files, prefix
 
     @classmethod
-    def open(cls, folder: Path) -> "Tensors":
+    def open(cls, folder: Path, *, or_pickle: bool = False) -> "Tensors":
         files: dict[str, Path] = {}
         for shard in _shards(folder):
             try:
@@ -75,6 +83,8 @@ class Tensors:
                     files |= dict.fromkeys(opened.keys(), shard)
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"cannot read {shard} ({error}). Download it again.") from error
+        if not files and or_pickle and (folder / _PICKLE).exists():
+            return cls(folder, _unpickle(folder / _PICKLE))
         if not files:
             raise ModelError(f"{folder} has no .safetensors weights. Save it in that format.")
         return cls(folder, files)
@@ -88,7 +98,7 @@ class Tensors:
         return names[0].removesuffix(ending) if names else None
 
     def file_bytes(self) -> int:
-        return sum(path.stat().st_size for path in set(self._files.values()))
+        return sum(shard.stat().st_size for shard in _shards(self.folder))
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._files
@@ -107,7 +117,7 @@ class Tensors:
         return self.read(f"{name}.weight", outputs, depth), bias
 
     def integers(self, name: str) -> NDArray[np.int64]:
-        return self._read(name, ("I64", "I32"), None).astype(np.int64).ravel()
+        return self._read(name, ("int64", "int32"), None).astype(np.int64).ravel()
 
     def _read(
         self, name: str, types: tuple[str, ...], shape: tuple[int, ...] | None
@@ -115,14 +125,38 @@ class Tensors:
         name = self._prefix + name
         if name not in self._files:
             raise ModelError(f"{self.folder} lacks the tensor {name}")
-        with safe_open(self._files[name], "np") as opened:
-            header = opened.get_slice(name)
-            where = f"{self._files[name]}: {name}"
-            if header.get_dtype() not in types:
-                raise ModelError(f"{where} is {header.get_dtype()}, not {' or '.join(types)}")
-            if shape is not None and tuple(header.get_shape()) != shape:
-                raise ModelError(
-                    f"{where} has shape {header.get_shape()}, but config.json needs {list(shape)}"
-                )
+        source, where = self._files[name], f"{self.folder}: {name}"
+        tensor = _load(source, name) if isinstance(source, Path) else source
+        if tensor.dtype.name not in types:
+            raise ModelError(f"{where} is {tensor.dtype.name}, not {' or '.join(types)}")
+        if shape is not None and tensor.shape != shape:
+            raise ModelError(
+                f"{where} has shape {list(tensor.shape)}, but config.json needs {list(shape)}"
+            )
+        return tensor
+
+
+def _load(path: Path, name: str) -> NDArray[Any]:
+    with safe_open(path, "np") as opened:
+        try:
             tensor: NDArray[Any] = opened.get_tensor(name)
-            return tensor
+        except (AttributeError, TypeError, SafetensorError) as error:  # NumPy lacks its type
+            kind = opened.get_slice(name).get_dtype()
+            raise ModelError(f"{path}: {name} is {kind}, which the engine cannot read") from error
+    return tensor
+
+
+def _unpickle(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        import torch
+    except ImportError:
+        raise ModelError(f"reading {path} needs torch: `pip install '.[torch]'`") from None
+    try:
+        return {
+            name: t.view(torch.uint16).numpy().view(bfloat16)
+            if t.dtype == torch.bfloat16
+            else t.numpy()
+            for name, t in torch.load(path, map_location="cpu", weights_only=True).items()
+        }
+    except Exception as error:  # a pickle can fail in any way
+        raise ModelError(f"cannot read {path} as plain tensors. Download it again.") from error

@@ -1,6 +1,7 @@
 """Find a draft head, read its configuration, and check that it was made for the model."""
 
 import hashlib
+import operator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ def choose_head(
     if options.speculative_steps == 0:
         return None
     if options.draft_head is not None:
-        return read_head(locate(options.draft_head), target, tensors)
+        return read_head(locate(options.draft_head, or_pickle=True), target, tensors)
     if tensors.prefix_of("eh_proj.weight") is not None:
         return read_head(tensors.folder, target, tensors)
     ours = fingerprint(target, tensors)
@@ -74,7 +75,7 @@ def read_head(folder: Path, target: ModelConfig, target_tensors: Tensors) -> Hea
     source = folder / "config.json"
     raw = read_json(source)
     raw |= raw.get("transformer_layer_config") or {}  # where speculators keeps the layer's shape
-    tensors = Tensors.open(folder)
+    tensors = Tensors.open(folder, or_pickle=True)
     if (prefix := tensors.prefix_of("eh_proj.weight")) is not None:
         eagle3 = None
     elif (prefix := tensors.prefix_of("hidden_norm.weight")) is not None:
@@ -88,6 +89,10 @@ def read_head(folder: Path, target: ModelConfig, target_tensors: Tensors) -> Hea
         )
     config = parse_model_config(raw, source)
     _check_fit(raw, config, target, target_tensors, source)
+    if eagle3 is None and config.layers not in (1, target.layers):  # 1: exported on its own
+        raise _misfit(
+            source, f"it follows {config.layers} layers, and this model has {target.layers}"
+        )
     return HeadCheckpoint(
         tensors=tensors,
         layer=tensors.under(prefix),
@@ -98,45 +103,54 @@ def read_head(folder: Path, target: ModelConfig, target_tensors: Tensors) -> Hea
     )
 
 
+def _misfit(source: Path, reason: str) -> ModelError:
+    return ModelError(
+        f"the head in {source.parent} was made for another model: {reason}. "
+        "Use a head made for this one, or make one with `loadgen-harness train-head`."
+    )
+
+
 def _check_fit(
     raw: dict[str, Any], head: ModelConfig, target: ModelConfig, tensors: Tensors, source: Path
 ) -> None:
-    def refuse(reason: str) -> ModelError:
-        return ModelError(
-            f"the head in {source.parent} was made for another model: {reason}. "
-            "Use a head made for this one, or make one with `loadgen-harness train-head`."
-        )
-
     states = raw.get("target_hidden_size") or head.hidden_size
     if states != target.hidden_size:
-        raise refuse(f"it reads states of size {states}, and this model's are {target.hidden_size}")
+        raise _misfit(
+            source, f"it reads states of size {states}, and this model's are {target.hidden_size}"
+        )
     if head.vocab_size != target.vocab_size:
-        raise refuse(f"it knows {head.vocab_size} tokens, and this model {target.vocab_size}")
+        raise _misfit(
+            source, f"it knows {head.vocab_size} tokens, and this model {target.vocab_size}"
+        )
     if ours := raw.get(PROVENANCE_KEY):
         if not isinstance(ours, dict) or ours.get("format") != HEAD_FORMAT:
             raise ModelError(f"{source} is not in head format {HEAD_FORMAT}. Upgrade the harness.")
         if ours.get("target_fingerprint") != fingerprint(target, tensors):
-            raise refuse(f"it was trained on {ours.get('target_model')}, which has other weights")
+            raise _misfit(
+                source, f"it was trained on {ours.get('target_model')}, which has other weights"
+            )
 
 
 def _read_eagle3(raw: dict[str, Any], target: ModelConfig, source: Path) -> Eagle3:
     key = "eagle_aux_hidden_state_layer_ids"
-    if raw.get(key):  # vLLM counts the layers that the states enter
-        taps = tuple(raw[key])
-    elif (raw.get("eagle_config") or {}).get(key):  # SGLang counts the layers that they leave
-        taps = tuple(layer + 1 for layer in raw["eagle_config"][key])
-    else:
-        taps = 2, target.layers // 2, target.layers - 3
+    try:
+        if raw.get(key):  # vLLM counts the layers that the states enter
+            taps = tuple(map(operator.index, raw[key]))
+        elif (raw.get("eagle_config") or {}).get(key):  # SGLang counts those that they leave
+            taps = tuple(operator.index(layer) + 1 for layer in raw["eagle_config"][key])
+        else:
+            taps = 2, target.layers // 2, target.layers - 3
+    except (AttributeError, TypeError):
+        raise ModelError(f"{source}: {key} must be a list of layer numbers") from None
     if not all(0 <= tap <= target.layers for tap in taps):
-        raise ModelError(
-            f"the head in {source.parent} was made for another model: it reads the states "
-            f"entering layers {list(taps)}, and this model has {target.layers} layers"
-        )
+        raise _misfit(source, f"it reads layers {list(taps)}, and this model has {target.layers}")
     return Eagle3(
         taps=tuple(sorted(taps)),
         norm_before_fc=bool(raw.get("norm_before_fc")),
         norm_each_tap=bool(raw.get("fc_norm") or raw.get("use_aux_norm")),
-        norm_before_residual=bool(raw.get("norm_before_residual")),
+        norm_before_residual=bool(
+            raw.get("norm_before_residual", "transformer_layer_config" in raw)
+        ),
         norm_output=bool(raw.get("norm_output")),
     )
 

@@ -15,6 +15,9 @@ class PagePool:
     def free(self) -> int:
         return self._pages - self._untouched + len(self._returned)
 
+    def can_hold(self, slots: int) -> bool:
+        return slots <= self.free * self._page_size
+
     def grow(self, table: list[int], slots: int) -> bool:
         """Extend a page table to hold `slots` positions, or leave it alone and return False."""
         missing = -(-slots // self._page_size) - len(table)

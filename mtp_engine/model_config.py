@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mtp_engine.checkpoint import read_json
+import numpy as np
+from numpy.typing import NDArray
+
+from mtp_engine.checkpoint import Tensors, read_json
 from mtp_engine.rope import Rope, read_rope
 from mtp_engine.types import ModelError
 
@@ -37,6 +40,20 @@ class ModelConfig:
     def group(self) -> int:
         """Query heads per KV head."""
         return self.heads // self.kv_heads
+
+
+def read_tables(config: ModelConfig, tensors: Tensors) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The embedding and the output layer: one array twice if they are the same.
+
+    As in transformers, a tied model may store either, and is untied if it stores two that differ.
+    """
+    names = ["model.embed_tokens.weight", "lm_head.weight"]
+    if config.tied_embeddings:
+        names = [name for name in names if name in tensors] or names
+    tables = [tensors.read(name, config.vocab_size, config.hidden_size) for name in names]
+    if len(tables) == 2 and config.tied_embeddings and np.array_equal(tables[0], tables[1]):
+        tables.pop()
+    return tables[0], tables[-1]
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -78,6 +95,9 @@ def _parse(raw: Mapping[str, Any]) -> ModelConfig:
         raise ValueError(f"{heads} heads of size {head_dim} cannot share {kv_heads} KV heads")
     rope, max_positions = read_rope(raw, head_dim, size("max_position_embeddings"))
     eos = raw.get("eos_token_id")
+    eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
+    if not all(isinstance(token, int) for token in eos):
+        raise ValueError(f"eos_token_id must hold token ids, not {eos!r}")
     return ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden,
@@ -91,16 +111,21 @@ def _parse(raw: Mapping[str, Any]) -> ModelConfig:
         rope=rope,
         max_positions=max_positions,
         tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
-        eos_token_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
+        eos_token_ids=frozenset(eos),
     )
 
 
 def _windows(raw: Mapping[str, Any], layers: int) -> tuple[int | None, ...]:
-    window = raw.get("sliding_window", 4096)
-    if raw["model_type"] == "mistral":
-        return (window,) * layers
-    if raw["model_type"] == "llama" or not raw.get("use_sliding_window"):
+    family, window = raw["model_type"], raw.get("sliding_window", 4096)
+    if window is None or not (
+        family == "mistral" or ("qwen" in family and raw.get("use_sliding_window"))
+    ):
         return (None,) * layers
+    if not isinstance(window, int) or window < 1:
+        raise ValueError(f"sliding_window must be a positive whole number, not {window!r}")
     if kinds := raw.get("layer_types"):
+        if len(kinds) < layers:
+            raise ValueError(f"layer_types covers {len(kinds)} of {layers} layers")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds[:layers])
-    return tuple(window if i >= raw.get("max_window_layers", 28) else None for i in range(layers))
+    first = 0 if family == "mistral" else raw.get("max_window_layers", 28)
+    return tuple(window if layer >= first else None for layer in range(layers))

@@ -13,7 +13,7 @@ DraftPolicy = Callable[[int, bool], int]
 
 
 class Scheduler:
-    """First come, first served. When pages run out the youngest sequence gives up its own, so the
+    """First come, first served. When pages run out an older sequence takes the youngest's, so the
     oldest always finishes.
 
     A step may be planned before the last one is committed. Steps run in order, so a page can be
@@ -29,6 +29,7 @@ class Scheduler:
         self._drafts = drafts
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
+        self._short_of_pages = False
         self.preemptions = 0
 
     def __len__(self) -> int:
@@ -46,7 +47,8 @@ class Scheduler:
 
     def plan(self) -> list[Work]:
         decoding = [sequence for sequence in self._running.values() if not sequence.unread]
-        drafts = self._drafts(len(decoding), bool(self._prefilling()) or self._has_vacancy())
+        drafts = self._drafts(len(decoding), bool(self._prefilling() or self._admissible()))
+        self._short_of_pages = False
         plan = [work for sequence in decoding if (work := self._decode(sequence, drafts))]
         budget = self._prefill_chunk
         while budget and (sequence := self._prefilling() or self._admit()):
@@ -77,39 +79,41 @@ class Scheduler:
         youngest = next(reversed(self._running.values()), None)
         return youngest if youngest is not None and youngest.unread else None
 
-    def _has_vacancy(self) -> bool:
-        return bool(self._waiting) and len(self._running) < self._max_batch_size
+    def _admissible(self) -> Sequence | None:
+        """The oldest waiting sequence, if there is room for it in the batch and in the cache."""
+        if not self._waiting or self._short_of_pages or len(self._running) >= self._max_batch_size:
+            return None
+        sequence = next(iter(self._waiting.values()))
+        return sequence if self._pool.can_hold(len(sequence.tokens)) else None
 
     def _decode(self, sequence: Sequence, drafts: int) -> Work | None:
         # Steps in flight leave the length uncertain: slots follow the most, drafts the least.
         least = len(sequence.tokens) + len(sequence.in_flight)
         most = len(sequence.tokens) + sum(sequence.in_flight)
-        if least >= sequence.limit:
+        if sequence.track is None or least >= sequence.limit:
             return None
         drafts = min(drafts, sequence.limit - least - 1)
         slots = min(most + drafts, sequence.limit - 1)
-        while sequence.track is not None:
-            if self._pool.grow(sequence.pages, slots):
-                return self._launch(sequence, 1, drafts)
-            self._preempt_youngest()
-        return None
+        while not self._pool.grow(sequence.pages, slots):
+            self._short_of_pages = True
+            youngest = next(reversed(self._running.values()))
+            # Waiting loses no work, and a step in flight may yet end the sequence or need less.
+            if youngest is sequence or sequence.in_flight:
+                return None
+            self._preempt(youngest)
+        return self._launch(sequence, 1, drafts)
 
-    def _preempt_youngest(self) -> None:
-        request_id = next(reversed(self._running))
-        self._waiting[request_id] = self._running[request_id]
-        self._waiting.move_to_end(request_id, last=False)
-        self.remove(request_id)
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence.request_id)
+        self.add(sequence)
+        self._waiting.move_to_end(sequence.request_id, last=False)
         self.preemptions += 1
 
     def _admit(self) -> Sequence | None:
-        """Start the oldest waiting sequence, if there is room in the batch and in the cache."""
-        if not self._has_vacancy():
-            return None
-        sequence = next(iter(self._waiting.values()))
-        if not self._pool.grow(sequence.pages, len(sequence.tokens)):
-            return None
-        self._running[sequence.request_id] = self._waiting.pop(sequence.request_id)
-        sequence.start()
+        if sequence := self._admissible():
+            self._running[sequence.request_id] = self._waiting.pop(sequence.request_id)
+            self._pool.grow(sequence.pages, len(sequence.tokens))
+            sequence.start()
         return sequence
 
     def _launch(self, sequence: Sequence, reads: int, drafts: int) -> Work:

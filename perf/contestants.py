@@ -11,8 +11,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, Protocol
 
-from mtp_engine import Completion, Engine, EngineConfig, SamplingParams
-from perf.workload import BENCHMARK, Job, Timing
+from mtp_engine import Completion, Engine, EngineConfig
+from perf.workload import BENCHMARK, GREEDY, Job, Timing
 
 
 class Soloist(Protocol):
@@ -26,6 +26,8 @@ class Contestant(Soloist, Protocol):
 
 
 class Ours:
+    """It is not told a reply's length, and so pays for drafts and steps past the stop."""
+
     def __init__(self, name: str, **options: Any) -> None:
         self.name = name
         self.engine = Engine(BENCHMARK.model, EngineConfig(**options))
@@ -33,23 +35,19 @@ class Ours:
 
     def alone(self, job: Job) -> Timing:
         started, first = time.perf_counter(), None
-        self._submit(job)
+        self.engine.submit(job.prompt, GREEDY)
         while self.engine.busy:
             if self._step():
                 first = first or time.perf_counter()
+        self.engine.step()  # wait for what delayed sampling launched past the stop
         assert first is not None
         return Timing(first - started, time.perf_counter() - first, len(self.ends[-1].token_ids))
 
     def together(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            self._submit(job)
+            self.engine.submit(job.prompt, GREEDY)
         while self.engine.busy:
             self._step()
-
-    def _submit(self, job: Job) -> None:
-        self.engine.submit(
-            job.prompt, SamplingParams(max_new_tokens=job.new_tokens, ignore_eos=True)
-        )
 
     def _step(self) -> bool:
         updates = self.engine.step()

@@ -43,7 +43,9 @@ def offline(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None:
 
 def main() -> None:
     parser = race.common_flags(__doc__)
-    parser.add_argument("--slots", type=int, nargs="+", default=[32], help="the peers' batch sizes")
+    parser.add_argument(
+        "--slots", type=int, nargs="+", default=[32, 64], help="the peers' batch sizes"
+    )
     parser.add_argument(
         "--dtypes", nargs="*", default=["float32", "bfloat16"], help="for transformers"
     )

@@ -10,6 +10,7 @@ from dataset import LengthBudget, build_samples, load_tokenizer, read_rows, reso
 from mtp_engine import Engine, EngineConfig, SamplingParams
 
 BENCHMARK = load_benchmark(DEFAULT_BENCHMARK)
+GREEDY = SamplingParams(max_new_tokens=BENCHMARK.max_new_tokens)
 
 
 class Job(NamedTuple):
@@ -55,5 +56,5 @@ def load_prompts(dataset: str, column: str | None, count: int) -> list[list[int]
 
 def make_jobs(prompts: list[list[int]], threads: int) -> list[Job]:
     with Engine(BENCHMARK.model, EngineConfig(threads=threads)) as engine:
-        ends = engine.generate(prompts, SamplingParams(max_new_tokens=BENCHMARK.max_new_tokens))
+        ends = engine.generate(prompts, GREEDY)
     return [Job(prompt, len(end.token_ids)) for prompt, end in zip(prompts, ends, strict=True)]

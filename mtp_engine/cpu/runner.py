@@ -14,7 +14,7 @@ from mtp_engine.cpu.program import Program
 from mtp_engine.cpu.team import Team
 from mtp_engine.cpu.weights import pack
 from mtp_engine.heads import HeadCheckpoint
-from mtp_engine.model_config import ModelConfig
+from mtp_engine.model_config import ModelConfig, read_tables
 from mtp_engine.runner import Capacity, Forward, Span
 
 
@@ -40,12 +40,12 @@ class CpuRunner:
         self._batch = batch = Batch(capacity)
         self._space = space = Workspace(config, capacity, batch)
         self._program = program = Program()
-        size, table = config.hidden_size, (config.vocab_size, config.hidden_size)
+        size = config.hidden_size
 
-        self._embedding = pack(space.arena, tensors.read("model.embed_tokens.weight", *table))
-        lm_head = self._embedding
-        if not config.tied_embeddings:
-            lm_head = pack(space.arena, tensors.read("lm_head.weight", *table))
+        embedding, output = read_tables(config, tensors)
+        self._embedding = pack(space.arena, embedding)
+        lm_head = self._embedding if output is embedding else pack(space.arena, output)
+        del embedding, output
         self._hidden = activations(capacity.rows, size)
         self._logits = activations(capacity.outputs, config.vocab_size)
         taps = head.eagle3.taps if head and head.eagle3 else ()

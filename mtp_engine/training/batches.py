@@ -10,6 +10,8 @@ from torch import Tensor
 from mtp_engine.training.corpus import Example
 
 _SORTED_TOGETHER = 512
+_MOST_ROWS_RATIO = 6
+"""All rows to reply rows. It bounds a batch's memory when prompts are long and replies short."""
 
 
 class Batch(NamedTuple):
@@ -41,6 +43,11 @@ def reply_length(example: Example) -> int:
     return len(example.tokens) - example.prompt_length
 
 
+def reply_only(example: Example) -> Example:
+    cut = example.prompt_length - 1
+    return Example(example.tokens[cut:], example.states[cut:], 1)
+
+
 def one_pass(examples: Sequence[Example], rows: int, rng: random.Random) -> Iterator[Batch]:
     """Every example once, in batches of about `rows` reply rows of similar length."""
     shuffled = rng.sample(examples, len(examples))
@@ -48,7 +55,9 @@ def one_pass(examples: Sequence[Example], rows: int, rng: random.Random) -> Iter
     for first in range(0, len(shuffled), _SORTED_TOGETHER):
         groups.append([])
         for example in sorted(shuffled[first : first + _SORTED_TOGETHER], key=reply_length):
-            if len(groups[-1]) * reply_length(example) >= rows:
+            count = len(groups[-1])
+            width = max(len(member.tokens) for member in [example, *groups[-1]])
+            if count * reply_length(example) >= rows or count * width >= rows * _MOST_ROWS_RATIO:
                 groups.append([])
             groups[-1].append(example)
     rng.shuffle(groups)

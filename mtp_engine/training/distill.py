@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from mtp_engine.checkpoint import Tensors
-from mtp_engine.model_config import ModelConfig
-from mtp_engine.training.batches import Batch, collate
+from mtp_engine.model_config import ModelConfig, read_tables
+from mtp_engine.training.batches import Batch, collate, reply_only
 from mtp_engine.training.corpus import Example
 from mtp_engine.training.muon import Muon
 from mtp_engine.training.network import MtpLayer, take
@@ -35,16 +35,14 @@ def tokens_by_frequency(examples: Sequence[Example], vocab_size: int) -> Tensor:
 
 class Distiller:
     def __init__(self, config: ModelConfig, target: Tensors, examples: Sequence[Example]) -> None:
-        def table(name: str) -> Tensor:
-            stored = target.read(name, config.vocab_size, config.hidden_size)
-            return torch.from_numpy(stored.astype(np.float32))
-
-        self._embedding = table("model.embed_tokens.weight")
-        self._lm_head = self._embedding if config.tied_embeddings else table("lm_head.weight")
+        tables = (table.astype(np.float32) for table in read_tables(config, target))
+        self._embedding, self._lm_head = map(torch.from_numpy, tables)
         self._by_frequency = tokens_by_frequency(examples, config.vocab_size)
         self.layer = MtpLayer(config, max(len(example.tokens) for example in examples) * 2)
         final_norm = torch.from_numpy(target.vector("model.norm.weight", config.hidden_size))
-        self._state_metric = self._initialise(collate(examples[:256]), final_norm)
+        self._state_metric = self._initialise(
+            collate([reply_only(example) for example in examples[:256]]), final_norm
+        )
         self._optimizers: list[torch.optim.Optimizer] = [
             Muon(self.layer.matrices.values(), _MATRIX_RATE, _WEIGHT_DECAY),
             torch.optim.AdamW(self.layer.norms.values(), _NORM_RATE, (0.9, 0.95), weight_decay=0),

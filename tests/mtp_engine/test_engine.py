@@ -143,6 +143,15 @@ def test_cancel_returns_the_reply_so_far_and_spares_others(any_engine, reply):
     ]
 
 
+def test_a_full_cache_withholds_no_first_token_and_does_not_thrash(any_engine):
+    engine = any_engine(cache_tokens=128)
+    passes = record_passes(engine)
+    engine.submit(tiny.prompt(17), exactly(30))
+    cramped = engine.submit(tiny.prompt(96), exactly(20))
+    assert cramped in [update.request_id for update in tiny.drain(engine)[0]]
+    assert sum(rows >= 96 for spans in passes for rows in spans) <= 2
+
+
 def test_a_repeated_prompt_is_computed_in_full(tiny_engine):
     engine = tiny_engine()
     passes = record_passes(engine)

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from mtp_engine import Engine, ModelError, SamplingParams
 from mtp_engine.runner import Span
@@ -101,6 +102,22 @@ def test_rope_in_the_older_config_layout(tmp_path, open_engine):
 
 
 @pytest.mark.parametrize(
+    ("saved", "edit"),
+    [
+        ({}, {"tie_word_embeddings": True}),
+        (MODELS["mistral-window"], {"layer_types": ["full_attention", "sliding_attention"]}),
+    ],
+)
+def test_an_odd_config_is_read_as_transformers_reads_it(saved, edit, tmp_path, open_engine):
+    tiny.save_model(tmp_path, **saved)
+    edit_config(tmp_path, **edit)
+    model, tokens = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"), tiny.prompt(50)
+    expected = model(torch.tensor([tokens])).logits[0].detach()
+    ours = logits_in_chunks(open_engine(tmp_path), tokens, [50])
+    np.testing.assert_allclose(ours, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "runs llama, mistral, qwen2, qwen3 models, and this is gpt2"),
@@ -110,12 +127,16 @@ def test_rope_in_the_older_config_layout(tmp_path, open_engine):
         (rope("linear"), "lacks the key 'factor'"),
         ({"hidden_size": "wide"}, "hidden_size must be a positive whole number"),
         ({"intermediate_size": 80}, r"gate_proj.weight has shape \[75, 60\]"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must hold token ids"),
+        ({"model_type": "mistral", "sliding_window": -1}, "sliding_window must be a positive"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "covers 1 of 2 layers"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused_with_the_reason(changes, message, tmp_path):
     tiny.save_model(tmp_path)
     edit_config(tmp_path, **changes)
+    (tmp_path / "generation_config.json").unlink()
     with pytest.raises(ModelError, match=message):
         Engine(str(tmp_path))
 
@@ -129,6 +150,14 @@ def test_damaged_and_missing_files_are_named(tmp_path):
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ModelError, match=r"model\.safetensors .* Download it again"):
+        Engine(str(tmp_path))
+
+
+def test_fp8_weights_are_refused(tmp_path):
+    model = tiny.save_model(tmp_path)
+    model.lm_head.weight.data = model.lm_head.weight.to(torch.float8_e4m3fn)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=r"lm_head\.weight is (F8|float8)"):
         Engine(str(tmp_path))
 
 

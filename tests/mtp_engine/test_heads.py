@@ -157,6 +157,9 @@ def test_eagle3_logits_match_torch(variant, taps, settings, layer, tmp_path, ope
         config = {"transformer_layer_config": config}
     tensors = {name.replace("midlayer.", layer): t for name, t in oracle.state_dict().items()}
     tiny.save_head(tmp_path / "head", tensors, config | settings | {variant: True})
+    if variant == "plain":  # as EAGLE's authors publish theirs
+        (tmp_path / "head/model.safetensors").unlink()
+        torch.save(tensors, tmp_path / "head/pytorch_model.bin")
     check_draft_logits(open_engine, tmp_path, oracle, draft_head=str(tmp_path / "head"))
 
     engine = open_engine(tmp_path / "model", draft_head=str(tmp_path / "head"))
@@ -177,6 +180,7 @@ def test_eagle3_logits_match_torch(variant, taps, settings, layer, tmp_path, ope
             {"loadgen_harness": {"format": 1, "target_fingerprint": "0", "target_model": "twin"}},
             "another model: it was trained on twin",
         ),
+        ({"num_hidden_layers": 30}, "another model: it follows 30 layers, and this model has 2"),
         ({"loadgen_harness": {"format": 2}}, "not in head format 1"),
         ({"model_type": "deepseek_v3"}, "this is deepseek_v3"),
     ],

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from mtp_engine import SamplingParams
+from mtp_engine import SamplingParams, speculation
 from tests.mtp_engine import tiny
 
 PROMPT = tiny.prompt(20)
@@ -43,6 +43,26 @@ def test_by_default_a_large_batch_does_not_draft_and_a_lone_request_does(tiny_en
     tiny.script(engine, [text])
     assert all(end.drafted == [] for end in run(engine, copies=40))
     assert run(engine)[0].drafted == [5, 5, 5]
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_tokens": 96}, {"delayed_sampling": True}], ids=str)
+def test_a_request_gets_the_same_drafts_in_a_batch_as_alone(tiny_engine, monkeypatch, options):
+    seen, accept = {}, speculation.accept
+
+    def recording(track, drafts, logits):
+        if drafts:
+            assert seen.setdefault(tuple(track.tokens), drafts) == drafts
+            judged.append(drafts)
+        return accept(track, drafts, logits)
+
+    monkeypatch.setattr(speculation, "accept", recording)
+    for size in (1, 8):
+        engine, judged = tiny_engine(speculative_steps=3, max_batch_size=size, **options), []
+        for seed in range(6):
+            engine.submit(tiny.prompt(9 + seed, seed), SamplingParams(max_new_tokens=20 + seed))
+        tiny.drain(engine)
+        assert 0.8 * len(seen) < len(judged) > 50
+    assert bool(engine._scheduler.preemptions) == ("cache_tokens" in options)
 
 
 def test_the_first_token_leaves_before_the_head_runs(tiny_engine):

@@ -9,8 +9,8 @@ from mtp_engine.checkpoint import Tensors
 from mtp_engine.heads import fingerprint
 from mtp_engine.model_config import read_model_config
 from mtp_engine.runner import Span
-from mtp_engine.training.batches import collate
-from mtp_engine.training.corpus import replies
+from mtp_engine.training.batches import collate, one_pass
+from mtp_engine.training.corpus import Example, replies
 from mtp_engine.training.distill import Distiller
 from mtp_engine.training.export import export
 from mtp_engine.training.muon import _flatten
@@ -72,6 +72,12 @@ def test_training_raises_acceptance(target, examples, tiny_engine, tmp_path):
     for step in range(60):
         distiller.step(batch, step / 60)
     assert accepted() > 1.3 * before
+
+
+def test_long_prompts_with_short_replies_make_small_batches():
+    example = Example(np.zeros(1004, np.int32), np.zeros((1003, 2), np.uint16), 1000)
+    sizes = [len(batch.tokens) for batch in one_pass([example] * 400, 1536, random.Random(0))]
+    assert (sum(sizes), max(sizes)) == (400, 10)
 
 
 def test_muon_brings_singular_values_near_one():

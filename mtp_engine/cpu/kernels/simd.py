@@ -6,8 +6,9 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import config, types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, overload, register_model
 
 from mtp_engine.cpu.kernels.memory import FLOAT, call, pointer_to, primitive
@@ -15,7 +16,7 @@ from mtp_engine.cpu.kernels.memory import FLOAT, call, pointer_to, primitive
 # NUMBA_CPU_FEATURES, where it is set, is what Numba compiles for.
 _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
-    _FEATURES = binding.get_host_cpu_features().flatten()
+    _FEATURES = get_host_cpu_features()
 
 LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
 """One AVX-512 or AVX2 register, or two NEON registers."""
