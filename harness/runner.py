@@ -60,7 +60,10 @@ class Runner:
                 results.append(await self._conduct(run, workload))
             return results
         except asyncio.CancelledError:
-            _report(run, run.interrupted())
+            if (run.folder / run_folder.RESULT).exists():  # Only its scoring was cut short.
+                say(f"{run.folder}: {_NOT_SCORED}")
+            else:
+                _report(run, run.interrupted())
             raise
         finally:
             await self._backend.close()
@@ -99,7 +102,7 @@ class Runner:
             else:
                 log = await self._measure(run, workload)
             result = run.finished(log)
-        except (BackendError, LoadGenError, LogError) as error:
+        except (BackendError, LoadGenError, LogError, OSError) as error:
             result = run.aborted(error)
         if run.mode == "accuracy" and result.status != "failed":
             return _report(run, *await _score(run, result))

@@ -133,7 +133,9 @@ def _check_model(found: str, wanted: str) -> None:
         raise ValueError(f"{found!r} is not a model key. Write {wanted}, or * for any model")
     ours, theirs = _letters(base), _letters(found).removesuffix("interactive")
     similar = difflib.SequenceMatcher(None, ours, theirs).ratio() >= 0.85
-    if similar or ours in theirs or theirs in ours:
+    numbers = re.findall(r"\d+", ours), re.findall(r"\d+", theirs)
+    sibling = numbers[0] != numbers[1] and re.sub(r"\d+", "0", ours) == re.sub(r"\d+", "0", theirs)
+    if (similar or ours in theirs or theirs in ours) and not sibling:
         raise ValueError(f"LoadGen does not match the model key {found!r}. Write {wanted}, or *")
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import re
+import signal
 from pathlib import Path
 
 import pytest
 
 from backends import BackendError, Chunk, RequestError
+from harness import runner
 from harness.loadgen import LoadGen
 from tests.harness.scripted import EOS, ScriptedBackend, sample_of
 
@@ -223,3 +225,17 @@ def test_an_invalid_performance_run_is_still_followed_by_accuracy(run):
     assert both.status == 1
     assert (both / "performance").result["status"] == "invalid"
     assert (both / "accuracy").result["status"] == "valid"
+
+
+def test_ctrl_c_while_scoring_leaves_a_run_that_can_be_scored(run, command, monkeypatch):
+    async def interrupted(work):
+        if "score_run" in work.__code__.co_names:
+            signal.raise_signal(signal.SIGINT)
+            await asyncio.sleep(60)
+        return work()
+
+    monkeypatch.setattr(runner, "in_thread", interrupted)
+    outcome = run("--accuracy")
+
+    assert (outcome.status, outcome.result["status"]) == (130, "invalid")
+    assert command("score", outcome.folder).status == 0

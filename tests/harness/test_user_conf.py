@@ -95,6 +95,11 @@ def test_a_folder_name_is_no_model_key(path, key):
         read(path, f"{key}.Server.target_qps = 2", model="llama3_1-8b")
 
 
+def test_another_size_of_the_model_is_no_misspelling(path):
+    conf = read(path, "qwen3-8b.*.min_duration = 8\nqwen3-4b.*.min_duration = 4", model="qwen3-4b")
+    assert (conf.values, [entry.line for entry in conf.skipped]) == ({"min_duration": 4}, [1])
+
+
 def test_lines_for_other_runs_are_listed(path):
     conf = read(
         path,
