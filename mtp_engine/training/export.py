@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from mtp_engine.checkpoint import read_json
@@ -37,7 +37,7 @@ def export(
         "draft_vocab_size": len(vocabulary),
         PROVENANCE_KEY: {"format": HEAD_FORMAT, **provenance},
     }
-    save_file(tensors, folder / "model.safetensors")
+    (folder / "model.safetensors").write_bytes(save(tensors))  # save_file makes it owner-only
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 

@@ -31,7 +31,7 @@ from mtp_engine.types import Completion, EngineConfig, ModelError, SamplingParam
 _GENERATING_SHARE = 0.55
 _MOST_PASSES = 12
 """A few prompts are soon learnt by heart, however many minutes are left."""
-_DRAFT_VOCABULARY = 12288
+_DRAFT_VOCABULARY = 8192
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
 _CHECKPOINT_SECONDS = 60
 
