@@ -128,6 +128,7 @@ def main(descriptor: int) -> None:
     with contextlib.suppress(ConnectionError):
         try:
             engine = Engine(model, EngineConfig(**options))
+            engine.warm_up()
             connection.sendall(local_wire.encode(_describe(model, engine)))
             _Service(engine, connection).serve(inbox)
         except (ModelError, ValueError) as error:

@@ -14,6 +14,8 @@ from mtp_engine.sequence import Sequence
 from mtp_engine.types import Completion, EngineConfig, SamplingParams, Update
 from mtp_engine.work import Outcome, Work
 
+_WARM_TOKENS = 192
+
 
 class Engine:
     """A model, loaded and compiled. Use it from one thread."""
@@ -53,6 +55,16 @@ class Engine:
     def busy(self) -> bool:
         """Whether `step` has more to return."""
         return bool(self._scheduler or self._ended)
+
+    def warm_up(self) -> None:
+        """Take the memory that a batch of short requests needs, so that none of them waits for it.
+
+        On a virtual machine the first touch of that much memory can take seconds.
+        """
+        if self.busy:
+            raise RuntimeError("warm_up() would erase the cache of the requests under way")
+        tokens = self.config.max_batch_size * _WARM_TOKENS
+        self._runner.make_resident(-(-tokens // self._runner.capacity.page_size))
 
     def submit(self, prompt: Iterable[int], params: SamplingParams | None = None) -> int:
         """Queue a request and return its id. One that can never run is a ValueError."""

@@ -69,4 +69,7 @@ class Runner(Protocol):
 
     def forward(self, spans: Sequence[Span]) -> Forward: ...
 
+    def make_resident(self, pages: int) -> None:
+        """Take the memory of the first cache pages now, not at first use. They hold no sequence."""
+
     def close(self) -> None: ...

@@ -31,6 +31,7 @@ class Ours:
     def __init__(self, name: str, **options: Any) -> None:
         self.name = name
         self.engine = Engine(BENCHMARK.model, EngineConfig(**options))
+        self.engine.warm_up()
         self.ends: list[Completion] = []
 
     def alone(self, job: Job) -> Timing:

@@ -37,6 +37,7 @@ class Workspace:
     def __init__(self, config: ModelConfig, capacity: Capacity, batch: Batch) -> None:
         self.config, self.capacity, self.batch = config, capacity, batch
         self.arena = Arena()
+        self.caches: list[Floats] = []
         rows, heads = capacity.rows, config.heads
         self.residual = activations(rows, config.hidden_size)
         self.normed = activations(rows, config.hidden_size)
@@ -73,6 +74,7 @@ class Layer:
         self._space = space
         batch = space.batch
         cache = zeros((config.kv_heads, space.capacity.pages, page_floats(config)))
+        space.caches.append(cache)
         self._attention: dict[str, NDArray[Any] | float | None] = {
             "rows": batch.rows,
             "positions": batch.positions,

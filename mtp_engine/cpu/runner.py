@@ -17,6 +17,8 @@ from mtp_engine.heads import HeadCheckpoint
 from mtp_engine.model_config import ModelConfig, read_tables
 from mtp_engine.runner import Capacity, Forward, Span
 
+_MOST_RESIDENT_BYTES = 1 << 30
+
 
 class CpuRunner:
     page_size = PAGE_SIZE
@@ -76,6 +78,12 @@ class CpuRunner:
         self._space.residual[:rows] = self._embedding.rows(self._batch.tokens[:rows])
         self._team.run(self._program)
         return Forward(self._logits[:outputs], self._hidden[:rows], self._features[:rows])
+
+    def make_resident(self, pages: int) -> None:
+        caches = self._space.caches
+        page_bytes = sum(cache[:, 0].nbytes for cache in caches)
+        for cache in caches:
+            cache[:, : min(pages, _MOST_RESIDENT_BYTES // page_bytes)] = 0
 
     def close(self) -> None:
         self._team.close()

@@ -152,6 +152,15 @@ def test_a_full_cache_withholds_no_first_token_and_does_not_thrash(any_engine):
     assert sum(rows >= 96 for spans in passes for rows in spans) <= 2
 
 
+def test_warming_up_changes_no_reply_and_spares_running_ones(tiny_engine, reply):
+    engine = tiny_engine()
+    engine.warm_up()
+    assert engine.generate([PROMPT], exactly(60))[0].token_ids == reply
+    engine.submit(PROMPT)
+    with pytest.raises(RuntimeError, match="under way"):
+        engine.warm_up()
+
+
 def test_a_repeated_prompt_is_computed_in_full(tiny_engine):
     engine = tiny_engine()
     passes = record_passes(engine)
