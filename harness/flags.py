@@ -177,5 +177,8 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for generating replies and training on them (default: 60)",
     )
+    add("--threads", type=whole(1), metavar="N", help="(default: the cores that we may use)")
+    add("--seed", type=whole(0), default=0, metavar="N", help="for prompts, replies and weights")
+    add("--draft-head", type=name, metavar="DIR", help="a head from train-head to start from")
     add("--dataset", type=name, metavar="FILE", help="prompts (default: the model invents them)")
     add("--prompt-column", type=name, metavar="NAME", help="the column that holds the prompt")

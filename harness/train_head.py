@@ -32,7 +32,15 @@ def train_head(args: argparse.Namespace) -> None:
     from mtp_engine.training.train import train_head
 
     try:
-        replies = train_head(model, args.output_dir, args.minutes, tokenizer, prompts)
+        replies = train_head(
+            model,
+            args.output_dir,
+            args.minutes,
+            tokenizer,
+            prompts,
+            threads=args.threads,
+            seed=args.seed,
+        )
     except (ModelError, ValueError) as error:
         raise SetupError(str(error)) from error
     except KeyboardInterrupt:

@@ -19,7 +19,7 @@ REPLY_TOKENS = 160
 """Longer replies from a small model mostly repeat themselves, which teaches a head nothing."""
 _SHARD_SECONDS = 60
 _FEWEST_EXAMPLES = 16
-_SAMPLED_SHARE = 0.25
+_SAMPLED_SHARE = 0.5
 
 
 class Example(NamedTuple):
@@ -103,7 +103,10 @@ def replies(
         for _ in range(engine.config.max_batch_size - len(openings) - len(answering)):
             if isinstance(prompts, PromptInventor):
                 opening, start, params = prompts.begin()
-                openings[engine.submit(start, params)] = opening
+                if params is None:
+                    answer(start)
+                else:
+                    openings[engine.submit(start, params)] = opening
             elif (prompt := next(prompts, None)) is not None:
                 answer(prompt)
         if not engine.busy:
@@ -111,9 +114,11 @@ def replies(
         for update in engine.step():
             if (end := update.completion) is None:
                 continue
-            if isinstance(prompts, PromptInventor) and update.request_id in openings:
-                answer(prompts.finish(openings.pop(update.request_id), end))
-                continue
+            if isinstance(prompts, PromptInventor):
+                if update.request_id in openings:
+                    answer(prompts.finish(openings.pop(update.request_id), end))
+                    continue
+                prompts.remember(end)
             prompt = answering.pop(update.request_id)
             if end.hidden_states is not None and len(end.token_ids) > 2:
                 tokens = np.array([*prompt, *end.token_ids], np.int32)

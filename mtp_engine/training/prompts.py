@@ -1,17 +1,19 @@
-"""Have a model invent prompts: open the user's turn with a few words and let it go on."""
+"""Invent prompts from patterns. The model finishes those that are only an opening."""
 
 import random
 import re
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 from mtp_engine.types import Completion, ModelError, SamplingParams
 
-_OPENINGS = Path(__file__).with_name("openings.txt")
+_PATTERNS = Path(__file__).with_name("prompts.txt")
+_WORD_LIST = re.compile(r"(\w+) = (.*)")
 _CHOICE = re.compile(r"\{([^{}]*)\}")
-_MARK = "\0"
+_PASSAGE, _MARK, _UNFINISHED = "\1", "\0", "..."
 _LAST_SENTENCE_END = re.compile(r".*\?|.*[.!](?=\s)", re.DOTALL)
-_LONGEST = 80
+_LONGEST = 64
 
 
 class PromptInventor:
@@ -22,13 +24,21 @@ class PromptInventor:
         turn = [{"role": "user", "content": _MARK}]
         template = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
         self._before, self._after = template.split(_MARK)
-        self._openings = [line for line in _OPENINGS.read_text().splitlines() if line[:1] != "#"]
+        self._patterns: list[str] = []
+        self._lists = {"passage": _PASSAGE}
+        for line in _PATTERNS.read_text(encoding="utf-8").replace("\\n", _MARK).splitlines():
+            if named := _WORD_LIST.fullmatch(line):
+                self._lists[named[1]] = named[2]
+            elif line and not line.startswith("#"):
+                self._patterns.append(line.replace(_MARK, "\n"))
+        self._passages: deque[str] = deque(maxlen=32)
 
-    def begin(self) -> tuple[str, list[int], SamplingParams]:
-        """An opening, and the request that continues it."""
-        opening = self._rng.choice(self._openings)
-        while _CHOICE.search(opening):
-            opening = _CHOICE.sub(self._choose, opening)
+    def begin(self) -> tuple[str, list[int], SamplingParams | None]:
+        """A whole prompt; or an opening, and the request that continues it."""
+        text = self._draw()
+        if not text.endswith(_UNFINISHED):
+            return text, self._encode(self._before + text + self._after), None
+        opening = text.removesuffix(_UNFINISHED).strip()
         params = SamplingParams(
             max_new_tokens=_LONGEST,
             min_new_tokens=4,
@@ -39,16 +49,35 @@ class PromptInventor:
         return opening, self._encode(self._before + opening), params
 
     def finish(self, opening: str, rest: Completion) -> list[int]:
-        """The templated prompt. One that rambles on is cut after a question, or a sentence."""
-        text = opening + self._tokenizer.decode(rest.token_ids, skip_special_tokens=True)
+        """The templated prompt."""
+        return self._encode(self._before + self._whole_sentences(opening, rest) + self._after)
+
+    def remember(self, reply: Completion) -> None:
+        """Keep a reply, as a passage for a later prompt to ask about."""
+        self._passages.append(self._whole_sentences("", reply).rstrip("."))
+
+    def _whole_sentences(self, opening: str, rest: Completion) -> str:
+        """A text that rambles on is cut after a question, or a sentence."""
+        text: str = opening + self._tokenizer.decode(rest.token_ids, skip_special_tokens=True)
         if rest.finish_reason == "length" and (whole := _LAST_SENTENCE_END.match(text)):
             text = whole[0]
-        return self._encode(self._before + text.strip() + self._after)
+        return text.strip()
+
+    def _draw(self) -> str:
+        while True:
+            text = self._rng.choice(self._patterns)
+            while _CHOICE.search(text):
+                text = _CHOICE.sub(self._choose, text)
+            text = re.sub(" +", " ", text).strip()
+            if _PASSAGE not in text:
+                return text
+            if self._passages:
+                return text.replace(_PASSAGE, self._passages.pop() + ".")
 
     def _choose(self, match: re.Match[str]) -> str:
         if match[1] == "#":
             return str(self._rng.randint(2, 12) * self._rng.choice([1, 1, 2, 3, 5, 10, 25]))
-        return self._rng.choice(match[1].split("|"))
+        return self._rng.choice(self._lists.get(match[1], match[1]).split("|"))
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))

@@ -42,6 +42,9 @@ def train_head(
     minutes: float,
     tokenizer: Any,
     prompts: Sequence[Sequence[int]] | None = None,
+    *,
+    threads: int | None = None,
+    seed: int = 0,
 ) -> list[Completion]:
     """Write a head to `folder`, and return its replies to prompts that it was not trained on.
 
@@ -53,11 +56,14 @@ def train_head(
     work = _claim(folder, target["target_fingerprint"], prompts)
     corpus, checkpoint = Corpus(work / "corpus"), work / "checkpoint.pt"
     if not checkpoint.exists():
-        _generate(model, corpus, 60 * minutes * _GENERATING_SHARE, tokenizer, prompts)
+        plain = EngineConfig(speculative_steps=0, max_batch_size=48, threads=threads)
+        rng = random.Random(f"{seed} {len(corpus.examples)}")
+        with Engine(model, plain) as engine:
+            _generate(engine, corpus, 60 * minutes * _GENERATING_SHARE, tokenizer, prompts, rng)
     held_out, examples = _split(corpus.examples)
 
-    torch.manual_seed(0)
-    torch.set_num_threads(host.usable_cores())
+    torch.manual_seed(seed)
+    torch.set_num_threads(threads or host.usable_cores())
     distiller = Distiller(config, tensors, examples)
     seconds = max(60 * minutes - corpus.seconds, 60 * minutes * (1 - _GENERATING_SHARE) / 2)
     _fit(distiller, examples, seconds, checkpoint)
@@ -69,7 +75,7 @@ def train_head(
     }
     vocabulary = tokens_by_frequency(examples, config.vocab_size)[:_DRAFT_VOCABULARY]
     export(distiller.layer, vocabulary, source, provenance, folder)
-    options = EngineConfig(draft_head=str(folder), speculative_steps=DEFAULT_STEPS)
+    options = EngineConfig(draft_head=str(folder), speculative_steps=DEFAULT_STEPS, threads=threads)
     with Engine(model, options) as engine:
         results = engine.generate((e.tokens[: e.prompt_length] for e in held_out), SamplingParams())
     shutil.rmtree(work)
@@ -96,13 +102,13 @@ def _claim(folder: Path, target: str, prompts: Sequence[Sequence[int]] | None) -
 
 
 def _generate(
-    model: str,
+    engine: Engine,
     corpus: Corpus,
     seconds: float,
     tokenizer: Any,
     prompts: Sequence[Sequence[int]] | None,
+    rng: random.Random,
 ) -> None:
-    rng = random.Random(len(corpus.examples))
     source: PromptInventor | Iterator[Sequence[int]]
     if prompts is None:
         source = PromptInventor(tokenizer, rng)
@@ -110,10 +116,7 @@ def _generate(
         answered = {tuple(e.tokens[: e.prompt_length].tolist()) for e in corpus.examples}
         fresh = sorted(set(map(tuple, prompts)) - answered)
         source = iter(rng.sample(fresh, len(fresh)))
-    with (
-        Engine(model, EngineConfig(speculative_steps=0, max_batch_size=48)) as engine,
-        _timer("Generating", seconds) as show,
-    ):
+    with _timer("Generating", seconds) as show:
         corpus.extend(
             replies(engine, source, rng),
             seconds,
