@@ -1,0 +1,61 @@
+"""What a scorer is. A module in accuracy/tasks/ adds some by listing them in its `SCORERS`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """What a reply is judged against."""
+
+    task: str
+    reference: str | None
+    subset: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The row's other columns that a scorer needs, such as `test` and `entry_point`."""
+    place: str = ""
+    """Where the row stands, for messages."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verdict:
+    """What the official rules make of one reply: right or wrong, or else graded `scores`."""
+
+    extracted: str | int | None = None
+    correct: bool | None = None
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """On the official scale: ROUGE from 0 to 1, the rest from 0 to 100."""
+    fault: str | None = None
+    """The known fault of the official rules that misjudges this reply. Replies are counted by
+    this text, so it does not quote them."""
+    detail: str | None = None
+    """Why, for the per-sample file: the test that failed, say."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    allow_code_execution: bool = False
+    code_tests: Path | None = None
+    """LiveCodeBench's tests, which MLPerf's data sets only name."""
+
+
+def _as_they_are(questions: Sequence[Question], options: Options) -> Sequence[Question]:
+    return questions
+
+
+@dataclass(frozen=True, slots=True)
+class Scorer:
+    task: str
+    judge: Callable[[str, Question], Verdict]
+    """Called in a worker process, with the reply as decoded."""
+    metric: str = "exact_match"
+    """The total that `Verdict.correct` counts towards."""
+    grades: tuple[str, ...] = ()
+    """The keys of `Verdict.scores`, for a scorer that gives those in place of `correct`."""
+    runs_code: bool = False
+    """If so it needs --allow-code-execution, and keeps its own time limits."""
+    prepare: Callable[[Sequence[Question], Options], Sequence[Question]] = _as_they_are
+    """Called before anything is generated or judged, with all of this task's questions. It
+    returns them in order, completed, or raises `ScoringError` if they cannot be judged here."""
