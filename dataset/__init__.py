@@ -4,7 +4,8 @@ from dataset.budget import LengthBudget
 from dataset.errors import DatasetError
 from dataset.files import file_sha256, resolve_dataset, write_lines
 from dataset.preparation import OVERLONG_POLICIES, Overlong, Prepared, build_samples
-from dataset.rows import Row, read_rows
+from dataset.row import Message, Row
+from dataset.rows import read_rows
 from dataset.samples import Sample, read_samples, write_samples
 from dataset.statistics import LengthStatistics, length_statistics
 from dataset.tokenizer import Tokenizer, forgo_torch, load_tokenizer
@@ -14,6 +15,7 @@ __all__ = [
     "DatasetError",
     "LengthBudget",
     "LengthStatistics",
+    "Message",
     "Overlong",
     "Prepared",
     "Row",

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from dataset.budget import LengthBudget
 from dataset.errors import DatasetError
-from dataset.rows import Row
+from dataset.row import Row
 from dataset.samples import Sample, sample_of
 from dataset.template import encode_prompt
 from dataset.tokenizer import Tokenizer

@@ -9,27 +9,10 @@ from typing import Any, NoReturn
 
 from dataset.errors import DatasetError
 from dataset.jsonl import SURROGATE, Record, read_records
-
-Message = dict[str, Any]
-Prompt = str | list[Message] | tuple[int, ...]
-"""Text, a conversation, or token ids that are sent as they are."""
+from dataset.row import Message, Prompt, Row
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGE_KEYS = ("role", "content")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Row:
-    prompt: Prompt
-    reference: str | None = None
-    key_phrase: str | None = None
-    subset: str | None = None
-    path: Path
-    line: int
-
-    @property
-    def place(self) -> str:
-        return f"{self.path}:{self.line}"
 
 
 def read_rows(

@@ -1,13 +1,15 @@
 """Samples, and the file that holds them."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dataset.errors import DatasetError
 from dataset.files import write_lines
-from dataset.rows import Row, read_rows
+from dataset.row import Message, Row
+from dataset.rows import read_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,16 @@ class Sample:
     subset: str | None = None
     line: int = 0
     """Its line in the file that it was read from."""
+    _: KW_ONLY
+    task: str | None = None
+    """The rule to score it by, where its row names one or has the shape of one."""
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Whatever else scoring needs, as JSON values."""
+    messages: list[Message] | None = field(default=None, compare=False)
+    """The conversation that the ids were made of. With no tokenizer there are no ids."""
+    max_new_tokens: int | None = None
+    """None leaves it to the run."""
+    ignore_eos: bool = False
 
 
 def sample_of(row: Row, input_ids: tuple[int, ...]) -> Sample:

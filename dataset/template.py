@@ -1,7 +1,7 @@
 """Turn a prompt into the very token ids that the model is sent."""
 
 from dataset.errors import DatasetError
-from dataset.rows import Message, Prompt
+from dataset.row import Message, Prompt
 from dataset.tokenizer import Tokenizer
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dataset.errors import DatasetError
-from dataset.rows import Message, Prompt
+from dataset.row import Message, Prompt
 from dataset.template import encode_prompt
 from dataset.tokenizer import Tokenizer
 
