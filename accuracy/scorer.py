@@ -35,13 +35,13 @@ class Verdict:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class ScoringOptions:
     allow_code_execution: bool = False
-    code_tests: Path | None = None
+    livecodebench_tests: Path | None = None
     """LiveCodeBench's tests, which MLPerf's data sets only name."""
 
 
-def _as_they_are(questions: Sequence[Question], options: Options) -> Sequence[Question]:
+def _as_they_are(questions: Sequence[Question], options: ScoringOptions) -> Sequence[Question]:
     return questions
 
 
@@ -50,12 +50,12 @@ class Scorer:
     task: str
     judge: Callable[[str, Question], Verdict]
     """Called in a worker process, with the reply as decoded."""
-    metric: str = "exact_match"
-    """The total that `Verdict.correct` counts towards."""
+    metric: str | None = "exact_match"
+    """The total that `Verdict.correct` counts towards. None for a scorer that only grades."""
     grades: tuple[str, ...] = ()
-    """The keys of `Verdict.scores`, for a scorer that gives those in place of `correct`."""
+    """The keys of `Verdict.scores`."""
     runs_code: bool = False
     """If so it needs --allow-code-execution, and keeps its own time limits."""
-    prepare: Callable[[Sequence[Question], Options], Sequence[Question]] = _as_they_are
+    prepare: Callable[[Sequence[Question], ScoringOptions], Sequence[Question]] = _as_they_are
     """Called before anything is generated or judged, with all of this task's questions. It
     returns them in order, completed, or raises `ScoringError` if they cannot be judged here."""
