@@ -1,118 +1,78 @@
-"""Find a benchmark's TOML file and turn it into a `Benchmark`."""
+"""Find a benchmark's TOML file, and the bundled one that it extends."""
 
-import re
-from dataclasses import fields
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from benchmarks.benchmark import (
-    SCENARIOS,
-    TARGET_METRICS,
-    Accuracy,
-    Benchmark,
-    Sampling,
-    ScenarioRules,
-)
+from benchmarks.benchmark import Benchmark
+from benchmarks.parsing import is_file, keys_of, parse_benchmark
+from benchmarks.rounds import ROUNDS
 from benchmarks.table import BenchmarkError, Table, read_table, suggest
 
 DEFAULT_BENCHMARK = "smollm2-135m"
-MLPERF_MIN_DURATION_S = 600.0
 
-T = TypeVar("T")
-
-
-def load_benchmark(name_or_toml_path: str) -> Benchmark:
-    table = read_table(_find(name_or_toml_path), _keys(Benchmark))
-    name = table.text("name") or table.path.stem
-    return Benchmark(
-        name=name,
-        model=table.text("model") or table.missing("model"),
-        loadgen_key=_loadgen_key(table, name),
-        dataset=_dataset(table),
-        samples=table.integer("samples") or table.missing("samples"),
-        max_input_tokens=table.integer("max_input_tokens") or table.missing("max_input_tokens"),
-        max_new_tokens=table.integer("max_new_tokens") or table.missing("max_new_tokens"),
-        min_duration_s=_or(table.number("min_duration_s", allow_zero=True), MLPERF_MIN_DURATION_S),
-        sampling=_sampling(table.table("sampling", _keys(Sampling))),
-        scenarios=_scenarios(table.table("scenarios", SCENARIOS)),
-        accuracy=_accuracy(table.table("accuracy", _keys(Accuracy))),
-    )
+_FOLDER = Path(__file__).parent
+_ALIASES = {"llama2-70b": "llama2-70b-99.9"}  # Every round has it, and passing it passes both.
 
 
-def _find(name_or_path: str) -> Path:
-    bundled = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
-    if name_or_path.lower() in bundled:
-        return bundled[name_or_path.lower()]
-    path = Path(name_or_path)
-    if path.suffix.lower() == ".toml" or _is_file(path):
-        return path
+def load_benchmark(name_or_toml_path: str, round: str | None = None) -> Benchmark:
+    """As `round` has it, or else the newest round that has it at all."""
+    if round is not None and round not in ROUNDS:
+        raise BenchmarkError(f"`{round}` is not a round; {suggest(round, ROUNDS)}")
+    if name := _bundled_name(name_or_toml_path):
+        return _load_bundled(name, round)
+    path = Path(name_or_toml_path)
+    if path.suffix.lower() == ".toml" or is_file(path):
+        return parse_benchmark(_read(path), round)
     raise BenchmarkError(
-        f"`{name_or_path}` is neither a benchmark nor a .toml file; "
-        f"{suggest(name_or_path, bundled)}"
+        f"`{name_or_toml_path}` is neither a benchmark nor a .toml file; "
+        f"{suggest(name_or_toml_path, _bundled())}"
     )
 
 
-def _loadgen_key(table: Table, name: str) -> str:
-    # LoadGen splits the lines of user.conf at dots and spaces.
-    key = table.text("loadgen_key") or name
-    usable = re.sub(r"[^A-Za-z0-9_-]", "_", key)
-    if key != usable and "loadgen_key" in table.values:
-        table.fail("loadgen_key", f"may hold only letters, digits, - and _; try `{usable}`")
-    return usable
+def bundled_benchmarks() -> list[Benchmark]:
+    """The default first."""
+    return [load_benchmark(name) for name in _bundled()]
 
 
-def _dataset(table: Table) -> str:
-    value = table.text("dataset") or table.missing("dataset")
-    path = table.path.parent / value
-    is_bundled_name = re.fullmatch(r"[\w-]+", value) and not _is_file(path)
-    return value if is_bundled_name else str(path.absolute())
+def official_benchmarks(round: str) -> dict[str, Benchmark]:
+    benchmarks = (load_benchmark(name, round) for name in _bundled())
+    return {benchmark.name: benchmark for benchmark in benchmarks if round in benchmark.rounds}
 
 
-def _sampling(table: Table) -> Sampling:
-    greedy = Sampling()
-    return Sampling(
-        temperature=_or(table.number("temperature", allow_zero=True), greedy.temperature),
-        top_k=_or(table.integer("top_k", least=0), greedy.top_k),
-        top_p=_or(table.number("top_p", most=1), greedy.top_p),
-    )
+@cache
+def _bundled() -> dict[str, Path]:
+    official = sorted(_FOLDER.glob("mlperf/*.toml"), key=lambda path: path.stem)
+    paths = [*_FOLDER.glob("*.toml"), *official]
+    return {path.stem: path for path in paths if path.stem != "rounds"}
 
 
-def _scenarios(table: Table) -> dict[str, ScenarioRules]:
-    names = [name for name in SCENARIOS if name in table.values] or SCENARIOS
-    return {name: _scenario_rules(table.table(name, _keys(ScenarioRules))) for name in names}
+def _bundled_name(spelling: str) -> str | None:
+    name = spelling.lower().replace("_", ".")  # LoadGen writes llama3_1-8b.
+    return name if name in _bundled() else _ALIASES.get(name)
 
 
-def _scenario_rules(table: Table) -> ScenarioRules:
-    return ScenarioRules(
-        ttft_limit_ms=table.number("ttft_limit_ms"),
-        tpot_limit_ms=table.number("tpot_limit_ms"),
-        target_qps=table.number("target_qps"),
-        min_queries=table.integer("min_queries"),
-    )
+@cache
+def _load_bundled(name: str, round: str | None) -> Benchmark:
+    return parse_benchmark(_read(_bundled()[name]), round)
 
 
-def _accuracy(table: Table) -> Accuracy:
-    scores = table.table("reference", TARGET_METRICS)
-    return Accuracy(
-        reference={
-            metric: score
-            for metric in TARGET_METRICS
-            if (score := scores.number(metric, allow_zero=True, most=100)) is not None
-        },
-        target_fraction=_or(table.number("target_fraction", most=1), Accuracy().target_fraction),
-    )
+def _read(path: Path) -> Table:
+    table = read_table(path, ["extends", *keys_of(Benchmark)])
+    if (extends := table.text("extends")) is None:
+        return table
+    if (name := _bundled_name(extends)) is None:
+        table.fail("extends", f"must name a bundled benchmark; {suggest(extends, _bundled())}")
+    # A variant of an official benchmark is not one itself, and its own data has no source there.
+    own = {"name", "rounds", *(["dataset_source"] if "dataset" in table.values else [])}
+    base = {key: value for key, value in _read(_bundled()[name]).values.items() if key not in own}
+    return Table(path, _merged(base, table.values))
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # a name too long, or a folder that we may not enter
-        return False
-
-
-def _keys(definition: type[Any]) -> list[str]:
-    return [field.name for field in fields(definition)]
-
-
-def _or(value: T | None, default: T) -> T:
-    return default if value is None else value
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged

@@ -29,19 +29,21 @@ class Table:
         raise BenchmarkError(f"{self.path}: `{self.prefix}{key}` {complaint}")
 
     def missing(self, key: str) -> NoReturn:
-        self.fail(key, "is missing; add it above the first [table]")
+        where = f"under [{self.prefix[:-1]}]" if self.prefix else "above the first [table]"
+        self.fail(key, f"is missing; add it {where}")
 
     def allow_only(self, keys: Collection[str]) -> None:
         for key in self.values:
             if key not in keys:
                 self.fail(key, f"is not a known key; {suggest(key, keys)}")
 
-    def table(self, key: str, keys: Collection[str]) -> "Table":
+    def table(self, key: str, keys: Collection[str] | None = None) -> "Table":
         values = self.values.get(key, {})
         if not isinstance(values, dict):
             self._reject(key, f"a table, written [{self.prefix}{key}]")
         table = Table(self.path, values, f"{self.prefix}{key}.")
-        table.allow_only(keys)
+        if keys is not None:
+            table.allow_only(keys)
         return table
 
     def text(self, key: str) -> str | None:
@@ -51,6 +53,35 @@ class Table:
         if not isinstance(value, str) or not value.strip() or "\0" in value:
             self._reject(key, "some words in quotes")
         return value.strip()
+
+    def verbatim(self, key: str) -> str | None:
+        """Text whose outer spaces and line ends count."""
+        return self.text(key) and self.values[key]
+
+    def texts(self, key: str, choices: Collection[str] | None = None) -> tuple[str, ...]:
+        """One text, or a list of them."""
+        texts = []
+        for item in self.items(key):
+            text = item.text(key) or ""
+            if choices is not None and text not in choices:
+                self.fail(key, f"cannot hold `{text}`; {suggest(text, choices)}")
+            texts.append(text)
+        return tuple(texts)
+
+    def token_ids(self, key: str) -> tuple[int, ...]:
+        return tuple(item.integer(key, least=0) or 0 for item in self.items(key))
+
+    def items(self, key: str) -> list["Table"]:
+        """For each item of a list, a table in which it alone is the key's value."""
+        value = self.values.get(key, [])
+        items = value if isinstance(value, list) else [value]
+        return [Table(self.path, {key: item}, self.prefix) for item in items]
+
+    def boolean(self, key: str, *, default: bool = False) -> bool:
+        value = self.values.get(key, default)
+        if not isinstance(value, bool):
+            self._reject(key, "true or false")
+        return value
 
     def integer(self, key: str, *, least: int = 1) -> int | None:
         value = self.values.get(key)
