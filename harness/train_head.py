@@ -38,6 +38,7 @@ def train_head(args: argparse.Namespace) -> None:
             args.minutes,
             tokenizer,
             prompts,
+            start_from=args.draft_head,
             threads=args.threads,
             seed=args.seed,
         )

@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Self
 
 from mtp_engine import speculation, worker
@@ -31,6 +32,7 @@ class Engine:
             drafts = speculation.fixed_drafts(config.speculative_steps)
         self._pool = PagePool(capacity.pages, capacity.page_size)
         self._scheduler = Scheduler(self._pool, config.max_batch_size, config.prefill_chunk, drafts)
+        self._execute = partial(worker.execute, self._runner, look_up=bool(config.prompt_lookup))
         self._request_ids = itertools.count()
         self._ended: list[Update] = []
         self._device = ThreadPoolExecutor(1, "engine-worker")  # starts its thread on first use
@@ -84,7 +86,7 @@ class Engine:
         if self.config.delayed_sampling:
             return self._delayed_step()
         plan = self._scheduler.plan()
-        return self._scheduler.commit(plan, worker.execute(self._runner, plan))
+        return self._scheduler.commit(plan, self._execute(plan))
 
     def _delayed_step(self) -> list[Update]:
         """Launch the next step before reading this one, so that all host work overlaps it."""
@@ -94,7 +96,7 @@ class Engine:
 
     def _launch(self) -> tuple[list[Work], Future[list[Outcome]]]:
         plan = self._scheduler.plan()
-        return plan, self._device.submit(worker.execute, self._runner, plan)
+        return plan, self._device.submit(self._execute, plan)
 
     def generate(
         self, prompts: Iterable[Iterable[int]], params: SamplingParams | None = None

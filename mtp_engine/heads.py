@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,12 @@ class HeadCheckpoint:
     """The target's id for each token that the head can draft; None if it has them all."""
     eagle3: Eagle3 | None
     """None for a DeepSeek-style MTP layer."""
-    self_trained: bool
+    provenance: Mapping[str, Any] | None
+    """What `train-head` recorded; None for anyone else's head."""
+
+    @property
+    def self_trained(self) -> bool:
+        return self.provenance is not None
 
 
 def fingerprint(config: ModelConfig, tensors: Tensors) -> str:
@@ -63,10 +69,11 @@ def choose_head(
     for path in sorted(SHIPPED_HEADS.glob("*/config.json")):
         if read_json(path)[PROVENANCE_KEY]["target_fingerprint"] == ours:
             return read_head(path.parent, target, tensors)
-    if options.speculative_steps:
+    if options.speculative_steps and not options.prompt_lookup:
         raise ModelError(
             "this model has no draft head to speculate with. "
-            "Name one with --draft-head, or make one with `loadgen-harness train-head`."
+            "Name one with --draft-head, make one with `loadgen-harness train-head`, "
+            "or draft without one by --prompt-lookup."
         )
     return None
 
@@ -99,7 +106,7 @@ def read_head(folder: Path, target: ModelConfig, target_tensors: Tensors) -> Hea
         config=config,
         vocabulary=_read_vocabulary(tensors, target),
         eagle3=eagle3,
-        self_trained=PROVENANCE_KEY in raw,
+        provenance=raw.get(PROVENANCE_KEY),
     )
 
 

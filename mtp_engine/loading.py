@@ -43,7 +43,10 @@ def load(name: str, options: EngineConfig) -> Loaded:
             f"{name} takes {tensors.file_bytes() / _GIB:.1f} GiB, and "
             f"{host.free_memory() / _GIB:.1f} GiB of memory is free. Use a smaller model."
         )
-    steps = options.speculative_steps if head else 0
+    look_up = options.prompt_lookup
+    if look_up is None:
+        look_up = head is not None and head.self_trained
+    steps = options.speculative_steps if head or look_up else 0
     capacity = _capacity(
         options,
         model,
@@ -59,6 +62,7 @@ def load(name: str, options: EngineConfig) -> Loaded:
         threads=threads,
         speculative_steps=steps,
         draft_head=str(head.tensors.folder) if head else None,
+        prompt_lookup=look_up and steps != 0,
         delayed_sampling=CpuRunner.delayed_sampling if delayed is None else delayed,
     )
     return Loaded(CpuRunner(model, tensors, head, capacity, threads), model, head, config)

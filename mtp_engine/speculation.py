@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtp_engine.runner import Head, Span
+from mtp_engine.lookup import continuation
+from mtp_engine.runner import Head, Runner, Span
 from mtp_engine.scheduler import DraftPolicy
 from mtp_engine.types import Floats
 from mtp_engine.work import Track, Work
@@ -26,19 +27,29 @@ def adaptive_drafts(cheap_rows: int) -> DraftPolicy:
     return policy
 
 
-def propose(head: Head, plan: Sequence[Work], max_rows: int) -> list[list[int]]:
-    """Each sequence's drafts: the head's likeliest token, then the likeliest after that, ..."""
+def propose(runner: Runner, plan: Sequence[Work], look_up: bool) -> list[list[int]]:
+    """Each sequence's drafts: the head's likeliest token, then the likeliest after that, ...
+
+    With `look_up`, a chain that reaches text seen before is finished by copying, without the head.
+    """
     drafts: list[list[int]] = [[] for _ in plan]
     counts = [min(w.drafts, w.track.limit - len(w.track.tokens) - 1) for w in plan]
-    active = [i for i, count in enumerate(counts) if count > 0]
-    if not active:
+
+    def needs_head(i: int) -> bool:
+        if look_up and (missing := counts[i] - len(drafts[i])) > 0:
+            drafts[i] += continuation(plan[i].track.tokens + drafts[i], missing)
+        return len(drafts[i]) < counts[i]
+
+    head, active = runner.head, list(filter(needs_head, range(len(plan))))
+    if head is None or not active:
         return drafts
-    spans, features = zip(*(_catch_up(head, plan[i], max_rows) for i in active), strict=True)
+    caught_up = (_catch_up(head, plan[i], runner.capacity.rows) for i in active)
+    spans, features = zip(*caught_up, strict=True)
     tokens, states = head.draft(spans, np.concatenate(features))
     while True:
         for i, token in zip(active, tokens, strict=True):
             drafts[i].append(token)
-        going_on = [row for row, i in enumerate(active) if len(drafts[i]) < counts[i]]
+        going_on = [row for row, i in enumerate(active) if needs_head(i)]
         if not going_on:
             return drafts
         active = [active[row] for row in going_on]

@@ -37,6 +37,8 @@ class EngineConfig:
     speculative_steps: int | None = None
     """Drafts per step; 0 is off. By default up to 3 with a head, and fewer in a large batch."""
     draft_head: str | None = None
+    prompt_lookup: bool | None = None
+    """Draft by copying where the text repeats. By default only beside a head from `train-head`."""
     delayed_sampling: bool | None = None
 
     def __post_init__(self) -> None:

@@ -5,19 +5,16 @@ from mtp_engine.runner import Runner, Span
 from mtp_engine.work import Outcome, Work
 
 
-def execute(runner: Runner, plan: list[Work]) -> list[Outcome]:
+def execute(runner: Runner, plan: list[Work], look_up: bool) -> list[Outcome]:
     """Drafting opens a step rather than closing one, so no token ever waits for the head."""
     # A step that was launched early may find that accepted drafts have already reached the limit.
     live = [work for work in plan if len(work.track.tokens) < work.track.limit]
-    outcomes = dict(zip((work.request_id for work in live), _run(runner, live), strict=True))
+    results = _run(runner, live, speculation.propose(runner, live, look_up)) if live else []
+    outcomes = dict(zip((work.request_id for work in live), results, strict=True))
     return [outcomes.get(work.request_id, Outcome([])) for work in plan]
 
 
-def _run(runner: Runner, plan: list[Work]) -> list[Outcome]:
-    if not plan:
-        return []
-    head = runner.head
-    proposals = speculation.propose(head, plan, runner.capacity.rows) if head else [[]] * len(plan)
+def _run(runner: Runner, plan: list[Work], proposals: list[list[int]]) -> list[Outcome]:
     spans = [_span(work, drafts) for work, drafts in zip(plan, proposals, strict=True)]
     result = runner.forward(spans)
 
@@ -29,7 +26,7 @@ def _run(runner: Runner, plan: list[Work]) -> list[Outcome]:
         kept = work.reads + max(len(tokens) - 1, 0)
         track.tokens += tokens
         track.cached += kept
-        if head:
+        if runner.head:
             track.features.append(result.features[row : row + kept].copy())
         hidden = result.hidden[row : row + kept].copy() if track.wants_hidden else None
         outcomes.append(Outcome(tokens, len(drafts), hidden))

@@ -31,7 +31,9 @@ class CpuHead:
         team: Team,
     ) -> None:
         self._team, self._head, self._batch = team, head, target.batch
-        self._space = space = Workspace(head.config, target.capacity, target.batch)
+        # Rounding a head changes only its guesses, but MLPerf forbids it for a reference head.
+        space = Workspace(head.config, target.capacity, target.batch, int8=head.self_trained)
+        self._space = space
         size, rows = head.config.hidden_size, target.capacity.rows
         self._embedded, self._state = activations(rows, size), activations(rows, size)
         self._pair = activations(rows, 2 * size)
@@ -100,6 +102,7 @@ class CpuHead:
     def _build_mtp(self, enter: Program, leave: Program, lm_head: Matrix) -> None:
         space, tensors, size = self._space, self._head.layer, self._head.config.hidden_size
         self._pair_up(enter, "enorm.weight", "hnorm.weight")
+        # Never rounded: its inputs are large in a few directions, which its weights must cancel.
         projection = pack(space.arena, *tensors.linear("eh_proj", size, 2 * size))
         enter.linear(self._batch.rows, self._pair, projection, space.residual)
         layer = Layer(space, tensors, space.config.windows[-1])
@@ -108,7 +111,7 @@ class CpuHead:
         if "shared_head.head.weight" in tensors:
             lm_head = pack(space.arena, tensors.read("shared_head.head.weight", self._tokens, size))
         elif self._vocabulary is not None:
-            lm_head = pack(space.arena, lm_head.rows(self._vocabulary))
+            lm_head = space.pack(lm_head.rows(self._vocabulary))
         norm = tensors.vector("shared_head.norm.weight", size)
         self._finish(leave, norm, lm_head, chain_normed=True)
 

@@ -1,5 +1,6 @@
 """A Llama-family decoder layer: its weights, its KV cache and its operations."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from mtp_engine.cpu.kernels.dispatch import OP_ATTENTION, OP_CACHE_WRITE
 from mtp_engine.cpu.kernels.linear import ADD, SWIGLU
 from mtp_engine.cpu.kernels.tile import PANEL, TILE_ROWS
 from mtp_engine.cpu.program import Program
-from mtp_engine.cpu.weights import interleave, pack, stack
+from mtp_engine.cpu.weights import interleave, pack, pack_int8, stack
 from mtp_engine.model_config import ModelConfig
 from mtp_engine.rope import rotations
 from mtp_engine.runner import Capacity
@@ -34,9 +35,12 @@ def scratch_floats(config: ModelConfig, context_length: int) -> int:
 class Workspace:
     """What the layers of one model share."""
 
-    def __init__(self, config: ModelConfig, capacity: Capacity, batch: Batch) -> None:
+    def __init__(
+        self, config: ModelConfig, capacity: Capacity, batch: Batch, int8: bool = False
+    ) -> None:
         self.config, self.capacity, self.batch = config, capacity, batch
         self.arena = Arena()
+        self.pack = partial(pack_int8 if int8 else pack, self.arena)
         self.caches: list[Floats] = []
         rows, heads = capacity.rows, config.heads
         self.residual = activations(rows, config.hidden_size)
@@ -64,10 +68,10 @@ class Layer:
             for name, size in (("q", q_size), ("k", kv_size), ("v", kv_size))
         ]
         gate, up = (tensors.linear(f"mlp.{name}_proj", inner, hidden) for name in ("gate", "up"))
-        self._qkv = pack(space.arena, *(stack(list(parts)) for parts in zip(*qkv, strict=True)))
-        self._out = pack(space.arena, *tensors.linear("self_attn.o_proj", hidden, q_size))
-        self._gate_up = pack(space.arena, *map(interleave, gate, up))
-        self._down = pack(space.arena, *tensors.linear("mlp.down_proj", hidden, inner))
+        self._qkv = space.pack(*(stack(list(parts)) for parts in zip(*qkv, strict=True)))
+        self._out = space.pack(*tensors.linear("self_attn.o_proj", hidden, q_size))
+        self._gate_up = space.pack(*map(interleave, gate, up))
+        self._down = space.pack(*tensors.linear("mlp.down_proj", hidden, inner))
         self._input_norm = tensors.vector("input_layernorm.weight", hidden)
         self._mlp_norm = tensors.vector("post_attention_layernorm.weight", hidden)
 

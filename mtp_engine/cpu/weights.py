@@ -1,6 +1,6 @@
-"""Weight matrices, rearranged into the panels that the kernels stream. No value is rounded."""
+"""Weight matrices, rearranged into the panels that the kernels stream."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 
 from mtp_engine.cpu.buffers import Arena, round_up
 from mtp_engine.cpu.kernels.simd import LANES
-from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, PANEL, PLANES
+from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, INT8, PANEL, PLANES
 
-_STORAGE = {np.dtype(np.float32): FP32, np.dtype(np.float16): FP16, np.dtype(bfloat16): BF16}
+_STORAGE = {
+    np.dtype(np.float32): FP32,
+    np.dtype(np.float16): FP16,
+    np.dtype(bfloat16): BF16,
+    np.dtype(np.int8): INT8,
+}
 _PANELS_PER_COPY = 64
 _PAGE_BYTES = 4096
 """Planes are staggered within this, so that their streams use different cache sets."""
@@ -23,6 +28,7 @@ class Matrix:
     """[PLANES, panel, place, PANEL]"""
     depth: int
     bias: NDArray[np.float32]
+    """[panel, PANEL]; in int8, each panel's scales follow."""
     storage: int
     slots: NDArray[np.intp]
     """Where in its panel each of PANEL neighbouring outputs is stored."""
@@ -34,7 +40,7 @@ class Matrix:
 
 
 def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
-    """Pack a weight of shape [outputs, depth]."""
+    """Pack a weight of shape [outputs, depth]. No value is rounded."""
     storage = _STORAGE[weight.dtype]
     order = np.arange(PANEL)
     if storage == BF16:
@@ -52,10 +58,20 @@ def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -
     for start in range(0, len(bits), _PANELS_PER_COPY):
         part = slice(start, start + _PANELS_PER_COPY)
         panels[:, part] = bits[part, order].transpose(3, 0, 2, 1)
-    padded_bias = np.zeros(len(bits) * PANEL, np.float32)
+    padded_bias = np.zeros((len(bits), PANEL), np.float32)
     if bias is not None:
-        padded_bias[: len(bias)] = bias
+        padded_bias.flat[: len(bias)] = bias
     return Matrix(panels.view(weight.dtype), depth, padded_bias, storage, np.argsort(order))
+
+
+def pack_int8(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
+    """Round each output's weights to 255 levels, which halves what a 16-bit matrix streams."""
+    exact = weight.astype(np.float32)
+    largest = np.abs(exact).max(axis=1)
+    scales = np.where(largest > 0, largest / 127, 1).astype(np.float32)
+    levels = np.rint(exact / scales[:, None]).astype(np.int8)
+    matrix = pack(arena, levels, None if bias is None else bias / scales)
+    return replace(matrix, bias=np.hstack([matrix.bias, _pad(scales, PANEL).reshape(-1, PANEL)]))
 
 
 def stack(parts: list[NDArray[Any]]) -> NDArray[Any]:

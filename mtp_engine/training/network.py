@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mtp_engine.checkpoint import Tensors
 from mtp_engine.model_config import ModelConfig
 from mtp_engine.rope import rotations
 from mtp_engine.training.batches import Batch
@@ -92,17 +93,30 @@ class MtpLayer(nn.Module):
     def checkpoint_tensors(self) -> dict[str, Tensor]:
         """The weights under DeepSeek's names."""
         ones = torch.ones(self.config.hidden_size)
-        tensors = {
+        tensors = self._by_checkpoint_name() | {
             "enorm": ones,
             "hnorm": ones.clone(),
             "eh_proj": self.matrices["eh_proj"] @ self.whitener,
+        }
+        return {f"{name}.weight": tensor.detach().cpu() for name, tensor in tensors.items()}
+
+    @torch.no_grad()
+    def start_from(self, saved: Tensors) -> None:
+        """Take over the weights that `checkpoint_tensors` gave."""
+        for name, weight in self._by_checkpoint_name().items():
+            weight.copy_(torch.from_numpy(saved.read(f"{name}.weight", *weight.shape).astype("f4")))
+        projection = self.matrices["eh_proj"]
+        projection.copy_(torch.linalg.solve(self.whitener, projection, left=False))
+
+    def _by_checkpoint_name(self) -> dict[str, Tensor]:
+        return {
+            "eh_proj": self.matrices["eh_proj"],
             "input_layernorm": self.norms["attn"],
             "post_attention_layernorm": self.norms["mlp"],
             "shared_head.norm": self.norms["out"],
             **{f"self_attn.{n}_proj": self.matrices[f"{n}_proj"] for n in "qkvo"},
             **{f"mlp.{n}_proj": self.matrices[f"{n}_proj"] for n in ("gate", "up", "down")},
         }
-        return {f"{name}.weight": tensor.detach().cpu() for name, tensor in tensors.items()}
 
     def _norm(self, x: Tensor, name: str | None = None) -> Tensor:
         weight = self.norms[name] if name else None

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from mtp_engine import host
 from mtp_engine.checkpoint import Tensors, locate, read_json
 from mtp_engine.engine import Engine
-from mtp_engine.heads import HEAD_FORMAT, fingerprint
+from mtp_engine.heads import HEAD_FORMAT, fingerprint, read_head
 from mtp_engine.model_config import read_model_config
 from mtp_engine.speculation import DEFAULT_STEPS
 from mtp_engine.training.batches import one_pass, reply_length
@@ -43,6 +43,7 @@ def train_head(
     tokenizer: Any,
     prompts: Sequence[Sequence[int]] | None = None,
     *,
+    start_from: str | None = None,
     threads: int | None = None,
     seed: int = 0,
 ) -> list[Completion]:
@@ -53,6 +54,9 @@ def train_head(
     source = locate(model)
     config, tensors = read_model_config(source), Tensors.open(source)
     target = {"target_model": model, "target_fingerprint": fingerprint(config, tensors)}
+    earlier = read_head(locate(start_from), config, tensors) if start_from else None
+    if earlier and not earlier.self_trained:
+        raise ModelError(f"{start_from} was not made by train-head, so it cannot be trained on")
     work = _claim(folder, target["target_fingerprint"], prompts)
     corpus, checkpoint = Corpus(work / "corpus"), work / "checkpoint.pt"
     if not checkpoint.exists():
@@ -65,6 +69,8 @@ def train_head(
     torch.manual_seed(seed)
     torch.set_num_threads(threads or host.usable_cores())
     distiller = Distiller(config, tensors, examples)
+    if earlier:
+        distiller.layer.start_from(earlier.layer)
     seconds = max(60 * minutes - corpus.seconds, 60 * minutes * (1 - _GENERATING_SHARE) / 2)
     _fit(distiller, examples, seconds, checkpoint)
 
@@ -72,10 +78,16 @@ def train_head(
         "prompts": "invented by the model" if prompts is None else "the user's",
         "reply_tokens": sum(map(reply_length, examples)),
         "updates": distiller.steps,
+        "started_from": earlier and earlier.provenance,
     }
     vocabulary = tokens_by_frequency(examples, config.vocab_size)[:_DRAFT_VOCABULARY]
     export(distiller.layer, vocabulary, source, provenance, folder)
-    options = EngineConfig(draft_head=str(folder), speculative_steps=DEFAULT_STEPS, threads=threads)
+    options = EngineConfig(
+        draft_head=str(folder),
+        speculative_steps=DEFAULT_STEPS,
+        prompt_lookup=False,  # it would hide a poor head
+        threads=threads,
+    )
     with Engine(model, options) as engine:
         results = engine.generate((e.tokens[: e.prompt_length] for e in held_out), SamplingParams())
     shutil.rmtree(work)

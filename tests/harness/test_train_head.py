@@ -64,6 +64,22 @@ def test_a_stopped_training_goes_on_from_its_checkpoint(command, model, tmp_path
     assert seen == [0, 1, 2, *range(2, 12)]
 
 
+def test_only_our_own_heads_can_be_started_from(command, model, tmp_path):
+    prompts = write_prompts(tmp_path / "prompts.jsonl", 2)
+    flags = ["train-head", "--model", model, "--dataset", prompts, "--threads", "1"]
+    assert command(*flags, "--output-dir", "first").status == 0
+    assert command(*flags, "--output-dir", "second", "--draft-head", "first").status == 0
+    first, second = (
+        json.loads((tmp_path / name / "config.json").read_text()) for name in ("first", "second")
+    )
+    assert second["loadgen_harness"]["started_from"] == first.pop("loadgen_harness")
+
+    (tmp_path / "first" / "config.json").write_text(json.dumps(first))
+    refused = command(*flags, "--output-dir", "third", "--draft-head", "first")
+    assert refused.status == 2
+    assert "was not made by train-head" in refused.err
+
+
 def test_one_prompt_is_too_few(command, model, tmp_path):
     prompts = write_prompts(tmp_path / "prompts.jsonl", 1)
     outcome = command("train-head", "--model", model, "--output-dir", "head", "--dataset", prompts)

@@ -73,8 +73,12 @@ def tails(prompts):
     return short, generate(short, 12)[0]
 
 
-def test_the_shipped_head_is_used_by_default_and_earns_its_keep(prompts, replies):
-    """A head that is loaded wrongly gives about 1 token per step, and this one 1.5 here."""
-    tokens, ends, _ = generate(prompts[:8], speculative_steps=None, max_batch_size=1)
-    assert tokens == replies[:8]
-    assert sum(len(t) - 1 for t in tokens) / sum(end.decode_steps for end in ends) > 1.4
+def test_the_shipped_head_and_prompt_lookup_are_the_default_and_earn_their_keep(prompts, replies):
+    """A head that is loaded wrongly gives about 1 token per step."""
+
+    def tokens_per_step(**options):
+        tokens, ends, _ = generate(prompts[:8], speculative_steps=None, max_batch_size=1, **options)
+        assert tokens == replies[:8]
+        return sum(len(t) - 1 for t in tokens) / sum(end.decode_steps for end in ends)
+
+    assert 1.4 < tokens_per_step(prompt_lookup=False) < tokens_per_step()

@@ -6,7 +6,7 @@ import torch
 
 from mtp_engine import SamplingParams
 from mtp_engine.checkpoint import Tensors
-from mtp_engine.heads import fingerprint
+from mtp_engine.heads import fingerprint, read_head
 from mtp_engine.model_config import read_model_config
 from mtp_engine.runner import Span
 from mtp_engine.training.batches import collate, one_pass
@@ -40,6 +40,10 @@ def test_the_engine_runs_the_layer_as_training_unrolls_it(target, examples, tiny
     layer.whitener.copy_(torch.eye(120).roll(1, 0))
     for parameter in layer.parameters():
         parameter.copy_(parameter.bfloat16())
+    for matrix in layer.matrices.values():  # values that the engine's int8 holds exactly
+        matrix.mul_(256).round_().clamp_(-127, 127)
+        matrix[:, 0] = -127
+        matrix.div_(2 ** torch.randint(8, 10, (len(matrix), 1)))
 
     def follow_row_4(step, rows, states):
         column = 0 if step else 4
@@ -54,7 +58,19 @@ def test_the_engine_runs_the_layer_as_training_unrolls_it(target, examples, tiny
     _, state = head.draft([Span(tokens[1 : rows + 1], 0, pages, 1)], states)
     for position, expected in enumerate(unrolled, start=rows):
         np.testing.assert_allclose(state[0], expected, atol=2e-4)
+        logits = (distiller._lm_head @ expected).numpy()
+        np.testing.assert_allclose(head.logits[0], logits, atol=0.05 * logits.std())
         _, state = head.chain([Span([tokens[position + 1]], position, pages, 1)], state.copy())
+
+
+def test_training_can_start_from_a_saved_head(target, examples, tmp_path):
+    first, second = Distiller(*target, examples).layer, Distiller(*target, examples[:6]).layer
+    save(tiny.randomize(first), target, tmp_path)
+    second.start_from(read_head(tmp_path, *target).layer)
+    assert not torch.allclose(first.whitener, second.whitener)
+    torch.testing.assert_close(
+        second.checkpoint_tensors(), first.checkpoint_tensors(), rtol=0.01, atol=1e-3
+    )
 
 
 def test_training_raises_acceptance(target, examples, tiny_engine, tmp_path):
@@ -62,9 +78,8 @@ def test_training_raises_acceptance(target, examples, tiny_engine, tmp_path):
     distiller, batch = Distiller(*target, examples), collate(examples)
 
     def accepted():
-        engine = tiny_engine(
-            draft_head=save(distiller.layer, target, tmp_path), speculative_steps=3
-        )
+        head = save(distiller.layer, target, tmp_path)
+        engine = tiny_engine(draft_head=head, speculative_steps=3, prompt_lookup=False)
         prompts = [example.tokens[: example.prompt_length] for example in examples]
         return sum(sum(end.accepted) for end in engine.generate(prompts, SamplingParams()))
 

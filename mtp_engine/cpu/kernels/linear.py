@@ -9,7 +9,8 @@ STORE, ADD, SWIGLU = range(3)
 
 LINEAR = layout(
     "kind", "rows", "x", "x_stride", "out", "out_stride",
-    "weights", "weights_stride", "storage", "panels", "depth", "step_bytes", "bias", "mode",
+    "weights", "weights_stride", "storage", "panels", "depth", "step_bytes",
+    "bias", "bias_stride", "mode",
 )  # fmt: skip
 
 _BLOCK_BYTES = 256 * 1024
@@ -56,7 +57,7 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
             op.depth,
             (op.x + row * op.x_stride, op.x_stride),
             (panel, op.weights_stride, op.step_bytes),
-            op.bias + index * PANEL_BYTES,
+            op.bias + index * op.bias_stride,
             (scratch, PANEL_BYTES) if gated else (out + index * PANEL_BYTES, op.out_stride),
             int64(op.mode == ADD),
             ahead,

@@ -32,8 +32,11 @@ PANEL_BYTES = PANEL * FLOAT
 TILE_ROWS = 12 if LANES == 16 else 6
 """Two vectors of sums per row take three quarters of the registers."""
 
-FP32, FP16, BF16 = range(3)
-"""How a panel is stored. A bf16 panel has column j and column j + LANES in each 32-bit word."""
+FP32, FP16, BF16, INT8 = range(4)
+"""How a panel is stored. A bf16 panel has column j and column j + LANES in each 32-bit word.
+An int8 panel has a scale for each column, after its biases and applying to them too."""
+_ELEMENTS = {FP32: FLOATS, FP16: SHORTS, BF16: SHORTS, INT8: ir.VectorType(ir.IntType(8), LANES)}
+_ELEMENT_BYTES = {FP32: 4, FP16: 2, BF16: 2, INT8: 1}
 
 PLANES = 4
 """Step k of a panel lies in plane k % PLANES, at place k // PLANES. With the planes far apart a
@@ -72,8 +75,10 @@ def _widen(builder: ir.IRBuilder, storage: int, base: ir.Value, offset: ir.Value
         pairs = builder.load(_at(builder, base, offset, INTS), align=1)
         halves = builder.shl(pairs, INTS(16)), builder.and_(pairs, INTS(-(1 << 16)))
         return [builder.bitcast(half, FLOATS) for half in halves]
-    first = _at(builder, base, offset, FLOATS if storage == FP32 else SHORTS)
+    first = _at(builder, base, offset, _ELEMENTS[storage])
     loaded = [builder.load(builder.gep(first, [I32(i)]), align=1) for i in range(2)]
+    if storage == INT8:
+        return [builder.sitofp(half, FLOATS) for half in loaded]
     return loaded if storage == FP32 else [emit_widen_fp16(builder, half) for half in loaded]
 
 
@@ -86,7 +91,7 @@ def _emit_tile(builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) ->
     for (_, half), total in sums.items():
         builder.store(emit_load(builder, row_of(op.bias, _I64(0), 0, half)), total)
     inputs = [row_of(op.x, op.x_stride, row) for row in range(rows)]
-    step_bytes = PANEL_BYTES if storage == FP32 else PANEL_BYTES // 2
+    step_bytes = PANEL * _ELEMENT_BYTES[storage]
 
     def multiply(place: ir.Value, plane: ir.Value) -> None:
         start = builder.add(op.panel, builder.mul(plane, op.plane_stride))
@@ -114,6 +119,10 @@ def _emit_tile(builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) ->
     with cgutils.for_range(builder, builder.urem(op.depth, _I64(PLANES))) as loop:
         multiply(places, loop.index)
 
+    if storage == INT8:
+        for (_, half), total in sums.items():
+            scale = emit_load(builder, row_of(op.bias, _I64(PANEL_BYTES), 1, half))
+            builder.store(builder.fmul(scale, builder.load(total)), total)
     outputs = {place: row_of(op.out, op.out_stride, *place) for place in sums}
     with builder.if_then(builder.icmp_signed("!=", op.accumulate, _I64(0))):
         for place, total in sums.items():
@@ -127,7 +136,7 @@ def _emit_tile(builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) ->
 def _any_tile(builder: ir.IRBuilder, storage: ir.Value, rows: ir.Value, *rest: ir.Value) -> None:
     done = builder.append_basic_block("done")
     switch = builder.switch(builder.add(builder.mul(storage, _I64(TILE_ROWS)), rows), done)
-    for kind in (FP32, FP16, BF16):
+    for kind in _ELEMENTS:
         for count in range(1, TILE_ROWS + 1):
             block = builder.append_basic_block()
             switch.add_case(_I64(kind * TILE_ROWS + count), block)
