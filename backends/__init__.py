@@ -4,18 +4,22 @@ from backends.base import (
     Backend,
     BackendError,
     BackendInfo,
+    BackendOptions,
     Chunk,
     DraftCounts,
     Request,
     RequestError,
+    Usage,
 )
 
 __all__ = [
     "Backend",
     "BackendError",
     "BackendInfo",
+    "BackendOptions",
     "Chunk",
     "DraftCounts",
     "Request",
     "RequestError",
+    "Usage",
 ]

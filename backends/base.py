@@ -2,7 +2,9 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn, Protocol
+from typing import Literal, NoReturn, Protocol
+
+PromptForm = Literal["ids", "messages", "text"]
 
 
 class BackendError(Exception):
@@ -12,12 +14,16 @@ class BackendError(Exception):
 class RequestError(Exception):
     """One request failed; the backend can still serve others."""
 
+    retry_after_s: float | None = None
+    """Set where another try may succeed, to the least time to wait. Only accuracy runs retry."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One templated prompt and how to continue it."""
 
     input_ids: Sequence[int]
+    """Empty in a run with no tokenizer."""
     max_new_tokens: int
     min_new_tokens: int = 0
     """No end-of-sequence or stop token may be chosen before this many tokens exist."""
@@ -27,6 +33,12 @@ class Request:
     seed: int | None = None
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    stop_sequence: Sequence[int] = ()
+    """The harness ends the reply after these ids, so a backend holds none of its tokens back."""
+    messages: Sequence[Mapping[str, object]] | None = None
+    """The conversation to send in place of the ids, if that is the run's prompt form."""
+    text: str | None = None
+    """The templated text to send in place of the ids, if that is the run's prompt form."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,14 +54,36 @@ class DraftCounts:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    """A server's own counts for one request. None is a count that it did not give."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Chunk:
     """Tokens that arrived together. The last chunk of a reply, and no other, has a reason."""
 
-    token_ids: Sequence[int]
+    token_ids: Sequence[int] = ()
     finish_reason: str | None = None
     """`stop` (the stop token is the last of `token_ids`) or `length`."""
     drafts: DraftCounts | None = None
     """In the last chunk, from a backend that speculates."""
+    text: str = ""
+    """What the tokens say. The harness tokenizes the whole of it when ids are missing."""
+    reasoning: str = ""
+    """Text that the server sets apart as the model's thinking."""
+    usage: Usage | None = None
+    """In the last chunk."""
+    endpoint: str | None = None
+    """Who serves the request. Any chunk may say so, an empty one too."""
+    sent_at: float | None = None
+    """When the backend took the request up, by `time.monotonic`, if it knows better than we do."""
+    received_at: float | None = None
+    """When the chunk arrived, likewise."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,7 +92,8 @@ class BackendInfo:
 
     name: str
     model: str
-    context_length: int
+    context_length: int | None
+    """None if it is not known."""
     reserved_slots: int = 0
     """Context positions that the backend keeps for itself, beyond prompt and reply."""
     speculative_steps: int = 0
@@ -67,6 +102,25 @@ class BackendInfo:
     """Effective settings, as JSON values, for the run's record. No secrets."""
     deviations: Sequence[str] = ()
     """Each way in which the backend's set-up departs from MLPerf's rules, in words."""
+    prompt_forms: Sequence[PromptForm] = ("ids",)
+    """What it can be sent, best first. A run uses the first that its samples have."""
+    model_source: str | None = None
+    """The Hugging Face name or the folder behind `model`, where that is only an alias."""
+    context_flag: str = "--context-length"
+    """What sets the context length, for advice."""
+    max_concurrency: int | None = None
+    """The most requests that it can have in flight."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BackendOptions:
+    """The backend flags of the command line."""
+
+    model: str | None = None
+    urls: Sequence[str] = ()
+    api: Literal["completions", "chat"] | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    extra_body: Mapping[str, object] = field(default_factory=dict)
 
 
 class Backend(Protocol):

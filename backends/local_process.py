@@ -1,8 +1,7 @@
 """The engine's side of the local backend.
 
-It receives (model, options) and answers with a `BackendInfo`. Then it receives (key, `Request`), or
-(key, None) to cancel, and sends lists of (key, `Chunk` or `RequestError`). A `BackendError` is its
-last word.
+It speaks to a `Child`: its set-up is (model, options), it answers with a `BackendInfo`, and its jobs
+are `Request`s.
 """
 
 import contextlib
@@ -15,7 +14,7 @@ from dataclasses import asdict, dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
-from backends import local_wire
+from backends import wire
 from backends.base import BackendError, BackendInfo, Chunk, DraftCounts, Request, RequestError
 from mtp_engine import Completion, Engine, EngineConfig, ModelError, SamplingParams
 
@@ -27,6 +26,7 @@ the harness at every step would take a core from the kernels."""
 @dataclass(slots=True)
 class _Reply:
     key: int
+    eager: bool
     begun: bool = False
     held: list[int] = field(default_factory=list)
 
@@ -52,17 +52,17 @@ class _Service:
         try:
             request_id = self._engine.submit(request.input_ids, _sampling_params(request))
         except ValueError as error:
-            self._connection.sendall(local_wire.encode([(key, RequestError(str(error)))]))
+            self._connection.sendall(wire.encode([(key, RequestError(str(error)))]))
         else:
             self._request_ids[key] = request_id
-            self._replies[request_id] = _Reply(key)
+            self._replies[request_id] = _Reply(key, eager=bool(request.stop_sequence))
 
     def _step(self) -> None:
         outgoing = []
         for update in self._engine.step():
             reply = self._replies[update.request_id]
             reply.held += update.token_ids
-            if update.completion or not reply.begun:
+            if update.completion or reply.eager or not reply.begun:
                 outgoing.append(self._release(reply, update.completion))
             if update.completion:
                 del self._replies[update.request_id], self._request_ids[reply.key]
@@ -70,7 +70,7 @@ class _Service:
             self._flushed_at = now
             outgoing += [self._release(reply) for reply in self._replies.values() if reply.held]
         if outgoing:
-            self._connection.sendall(local_wire.encode(outgoing))
+            self._connection.sendall(wire.encode(outgoing))
 
     def _release(self, reply: _Reply, end: Completion | None = None) -> tuple[int, Chunk]:
         tokens, reply.held, reply.begun = reply.held, [], True
@@ -101,6 +101,8 @@ def _describe(model: str, engine: Engine) -> BackendInfo:
     deviations = []
     if engine.head_is_self_trained:
         deviations.append("speculative decoding with a self-trained draft head")
+    if engine.config.prompt_lookup:
+        deviations.append("some drafts are copied from earlier text (prompt lookup)")
     return BackendInfo(
         name="local",
         model=model,
@@ -116,7 +118,7 @@ def _listen(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
     stream = connection.makefile("rb")
     with contextlib.suppress(EOFError, OSError):
         while True:
-            inbox.put(local_wire.read(stream))
+            inbox.put(wire.read(stream))
     os._exit(0)
 
 
@@ -129,10 +131,10 @@ def main(descriptor: int) -> None:
         try:
             engine = Engine(model, EngineConfig(**options))
             engine.warm_up()
-            connection.sendall(local_wire.encode(_describe(model, engine)))
+            connection.sendall(wire.encode(_describe(model, engine)))
             _Service(engine, connection).serve(inbox)
         except (ModelError, ValueError) as error:
-            connection.sendall(local_wire.encode(BackendError(str(error))))
+            connection.sendall(wire.encode(BackendError(str(error))))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def with_backend(model, scenario, **options):
         finally:
             await backend.close()
             await backend.close()
-            assert not psutil.pid_exists(backend._process.pid)
+            assert not psutil.pid_exists(backend.pid)
 
     return asyncio.run(main())
 
@@ -72,7 +72,7 @@ def test_a_killed_engine_fails_streams_watchers_and_later_requests(model):
     async def scenario(backend, info):
         stream = backend.generate(ENDLESS)
         await anext(stream)
-        os.kill(backend._process.pid, signal.SIGKILL)
+        os.kill(backend.pid, signal.SIGKILL)
         with pytest.raises(BackendError, match="died of signal 9"):
             async for _ in stream:
                 pass

@@ -1,4 +1,4 @@
-"""Messages between the local backend and its engine process: pickles, each behind its length."""
+"""Messages between a backend and a process of its own: pickles, each behind its length."""
 
 import asyncio
 import pickle

@@ -1,0 +1,118 @@
+"""Where a server is, and the bytes of a request to it."""
+
+import os
+import re
+from base64 import b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from backends.base import BackendError
+from backends.http.secrets import is_secret_name
+
+_ROUTE = re.compile(r"(/v1)?(/chat/completions|/completions|/models)?/*$")
+_PORTS = {"http": 80, "https": 443}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Address:
+    url: str
+    """Without credentials or query, so it may be shown."""
+    host: str
+    port: int
+    tls: bool
+    proxy: tuple[str, int] | None
+    versioned: bool = True
+    """Whether OpenAI's routes are under /v1. Some hosted APIs have a prefix of their own."""
+    prefix: str = field(repr=False)
+    """What a request's path starts with: the whole URL, for a proxy that is not a tunnel."""
+    query: str = field(repr=False)
+    headers: bytes = field(repr=False)
+    tunnel: bytes = field(repr=False)
+    """The request that asks the proxy for one."""
+    secrets: tuple[str, ...] = field(repr=False)
+
+    def request(self, path: str, body: bytes | None = None) -> bytes:
+        """A POST, or a GET if there is no body."""
+        target = self.prefix + (path if self.versioned else path.removeprefix("/v1")) + self.query
+        if body is None:
+            return b"GET %b HTTP/1.1\r\n%b\r\n" % (target.encode(), self.headers)
+        layout = b"POST %b HTTP/1.1\r\n%bcontent-length: %d\r\n\r\n%b"
+        return layout % (target.encode(), self.headers, len(body), body)
+
+
+def parse_address(url: str, headers: Mapping[str, str]) -> Address:
+    """Takes the key from OPENAI_API_KEY, and the proxy from the usual variables."""
+    parts, host, port = _split(url, "--url", "http://127.0.0.1:8000")
+    tls, bracketed = parts.scheme == "https", f"[{host}]" if ":" in host else host
+    authority = bracketed if port == _PORTS[parts.scheme] else f"{bracketed}:{port}"
+    root = quote(_ROUTE.sub("", parts.path.rstrip("/"), count=1), safe="/%:@")
+    shown = f"{parts.scheme}://{authority}{root}"
+
+    fields = {
+        "host": authority,
+        "user-agent": "loadgen-harness",
+        "content-type": "application/json",
+        "accept-encoding": "identity",
+    }
+    if key := os.environ.get("OPENAI_API_KEY", "").strip():
+        fields["authorization"] = f"Bearer {key}"
+    fields |= _basic("authorization", parts) | {k.lower(): v for k, v in headers.items()}
+
+    proxy, for_proxy = None, {}
+    proxies = getproxies()
+    if (via := proxies.get(parts.scheme) or proxies.get("all")) and not proxy_bypass(authority):
+        via_parts, *where = _split(via, "the proxy variable", "http://proxy:3128", ("http",))
+        proxy, for_proxy = (str(where[0]), int(where[1])), _basic("proxy-authorization", via_parts)
+    named = [*fields.items(), *for_proxy.items(), *parse_qsl(parts.query)]
+    far_end = f"{bracketed}:{port}"
+    return Address(
+        url=shown,
+        host=host,
+        port=port,
+        tls=tls,
+        proxy=proxy,
+        prefix=shown if proxy and not tls else root,
+        query=parts.query and f"?{quote(parts.query, safe='=&%+/:,')}",
+        headers=_lines(fields if tls else fields | for_proxy),
+        tunnel=b"CONNECT %b HTTP/1.1\r\n%b\r\n"
+        % (far_end.encode(), _lines({"host": far_end} | for_proxy)),
+        secrets=(
+            key,
+            unquote(parts.password or ""),
+            *(value.rpartition(" ")[2] for name, value in named if is_secret_name(name)),
+        ),
+    )
+
+
+def _split(
+    url: str, source: str, example: str, schemes: tuple[str, ...] = tuple(_PORTS)
+) -> tuple[SplitResult, str, int]:
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme in schemes and parts.hostname and " " not in parts.hostname:
+            host = parts.hostname.encode("idna").decode()
+            return parts, host, parts.port or _PORTS[parts.scheme]
+    except ValueError:
+        pass
+    shown = url.rpartition("@")[2].partition("?")[0]
+    raise BackendError(f"{source} needs an address such as {example}, not {shown!r}")
+
+
+def _basic(name: str, parts: SplitResult) -> dict[str, str]:
+    if parts.username is None:
+        return {}
+    pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return {name: f"Basic {b64encode(pair.encode()).decode()}"}
+
+
+def _lines(fields: Mapping[str, str]) -> bytes:
+    for name, value in fields.items():
+        if not value.isprintable():
+            raise BackendError(
+                f"the header `{name}` has a line break or a control character in it. "
+                "Check --header and OPENAI_API_KEY"
+            )
+    return "".join(f"{name}: {value}\r\n" for name, value in fields.items()).encode()

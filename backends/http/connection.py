@@ -1,0 +1,134 @@
+"""One HTTP/1.1 connection. It hands bytes on as they arrive, with no task in between."""
+
+import asyncio
+import fcntl
+import select
+import termios
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol, cast
+
+import httptools
+
+_DRAIN_S = 1.0
+
+
+class Listener(Protocol):
+    """Hears one response: `head`, any number of `body`, then `end`; or `broken` at any point."""
+
+    def head(self, status: int, headers: dict[str, str]) -> None: ...
+
+    def body(self, data: bytes) -> None: ...
+
+    def end(self) -> None: ...
+
+    def broken(self, cause: str, *, unsent: bool) -> None:
+        """`unsent`: the connection had gone stale, and the server surely never saw the request."""
+
+
+class Connection(asyncio.Protocol):
+    def __init__(
+        self, on_idle: Callable[["Connection"], None], on_lost: Callable[["Connection"], None]
+    ) -> None:
+        self._on_idle, self._on_lost = on_idle, on_lost
+        self._parser = httptools.HttpResponseParser(self)
+        self._listener: Listener | None = None
+        self._headers: dict[str, str] = {}
+        self._status = 0
+        self._drain_timer: asyncio.TimerHandle | None = None
+        self.idle_since: float | None = None
+        """When its last response ended."""
+
+    def send(self, request: bytes, listener: Listener) -> None:
+        self._listener, self._headers, self._status = listener, {}, 0
+        if self.transport.is_closing():
+            self._break("the server closed the connection", unsent=self.idle_since is not None)
+        else:
+            self.transport.write(request)
+
+    def is_stale(self) -> bool:
+        """An idle connection has nothing to read but its own end, which may be unseen as yet."""
+        if self.transport.is_closing():
+            return True
+        poller = select.poll()
+        poller.register(self._descriptor(), select.POLLIN)
+        return bool(poller.poll(0))
+
+    def release(self, listener: Listener, *, drain: bool) -> None:
+        """Stop listening. Unless its end is near, closing is what cancels a response."""
+        if self._listener is listener:
+            self._listener = None
+            if drain:
+                self._drain_timer = asyncio.get_running_loop().call_later(_DRAIN_S, self.close)
+            else:
+                self.close()
+
+    def close(self) -> None:
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self._break(f"the response cannot be read: {error.__context__!r}")
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._break(f"the response is not valid HTTP ({error}): {data[:60]!r}")
+
+    def eof_received(self) -> None:
+        framed = "content-length" in self._headers or "transfer-encoding" in self._headers
+        if self._listener and self._status and not framed:
+            listener, self._listener = self._listener, None
+            listener.end()
+        elif self._listener and not self._status and self.idle_since and self._unacknowledged():
+            self._break("the server closed the connection", unsent=True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        when = "in the middle of the reply" if self._status else "before any reply"
+        self._break(f"the connection was {'reset' if exc else 'closed'} {when}")
+        self._on_lost(self)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self._status = status
+            if self._listener:
+                self._listener.head(status, self._headers)
+
+    def on_body(self, data: bytes) -> None:
+        if self._listener:
+            self._listener.body(data)
+
+    def on_message_complete(self) -> None:
+        if not self._status:  # An interim response.
+            return
+        listener, self._listener = self._listener, None
+        if self._drain_timer:
+            self._drain_timer.cancel()
+        if self._parser.should_keep_alive():
+            self.idle_since = time.monotonic()
+            self._on_idle(self)
+        else:
+            self.close()
+        if listener:
+            listener.end()
+
+    def _break(self, cause: str, *, unsent: bool = False) -> None:
+        listener, self._listener = self._listener, None
+        self.close()
+        if listener:
+            listener.broken(cause, unsent=unsent)
+
+    def _descriptor(self) -> int:
+        return int(self.transport.get_extra_info("socket").fileno())
+
+    def _unacknowledged(self) -> bool:
+        """Whether the server closed before its kernel had the whole request. Linux can tell."""
+        with suppress(OSError, ValueError, AttributeError):
+            return any(fcntl.ioctl(self._descriptor(), termios.TIOCOUTQ, bytes(4)))
+        return False

@@ -1,0 +1,40 @@
+"""A server's Prometheus metrics, and what their change over a run says."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+
+from backends.metering import ServerSpeculation
+
+Counters = Mapping[str, float]
+
+_SAMPLE = re.compile(r"^([\w:]+)(\{.*\})?[ \t]+(\S+)", re.MULTILINE)
+_POSITION = re.compile(r'\bposition="(\d+)"')
+
+
+def parse_metrics(page: str) -> dict[str, list[float]]:
+    """The values of each name, over all its labels. A draft position becomes a suffix: `name/0`."""
+    values = defaultdict(list)
+    for name, labels, text in _SAMPLE.findall(page):
+        position = _POSITION.search(labels)
+        with suppress(ValueError):
+            if math.isfinite(value := float(text)):
+                values[f"{name}/{position[1]}" if position else name].append(value)
+    return values
+
+
+def draft_counters(rise: Counters, prefix: str) -> ServerSpeculation | None:
+    """From counters named as vLLM's are."""
+    steps = round(rise.get(f"{prefix}spec_decode_num_drafts_total", 0))
+    if steps <= 0:
+        return None
+    accepted: list[int] = []
+    by_position = f"{prefix}spec_decode_num_accepted_tokens_per_pos_total"
+    while (name := f"{by_position}/{len(accepted)}") in rise:
+        accepted.append(round(rise[name]))
+    total = rise.get(f"{prefix}spec_decode_num_accepted_tokens_total", 0)
+    return ServerSpeculation(
+        tokens_per_step=1 + total / steps, decode_steps=steps, accepted=accepted
+    )

@@ -1,0 +1,55 @@
+"""llama.cpp's llama-server. Its own /completion is the one route that streams token ids."""
+
+from backends.base import Request
+from backends.http.dialects.openai import Facts, Json, OpenAi, Route, whole
+from backends.http.endpoint import Endpoint
+from backends.http.events import read_llamacpp
+
+
+class LlamaCpp(OpenAi):
+    owner = "llamacpp"
+    context_flag = "context per slot (-c / -np)"
+    prompt_forms = ("ids", "messages")
+
+    @classmethod
+    def answers_to(cls, name: str, card: Json) -> bool:
+        return name == card["id"] or name in (card.get("aliases") or ())
+
+    async def inspect(self, endpoint: Endpoint, card: Json) -> Facts:
+        props = (await endpoint.fetch("/props")).json()
+        slot = props.get("default_generation_settings") or {}
+        return Facts(
+            context_length=whole((card.get("meta") or {}).get("n_ctx") or slot.get("n_ctx")),
+            version=props.get("build_info"),
+            model_source=props.get("model_path"),
+            settings={"slots": props.get("total_slots")},
+        )
+
+    def route(self, request: Request) -> Route:
+        if request.messages is not None:
+            return super().route(request)
+        body = {
+            "model": self.model,
+            "prompt": request.input_ids,
+            "n_predict": request.max_new_tokens,
+            "stream": True,
+            "return_tokens": True,
+        }
+        return Route("/completion", body | self.sampling(request), read_llamacpp)
+
+    def sampling(self, request: Request) -> Json:
+        own = {"cache_prompt": False, "ignore_eos": request.ignore_eos, "dry_multiplier": 0.0}
+        return plain_sampling(request) | own
+
+
+def plain_sampling(request: Request) -> Json:
+    """Switches off the samplers and penalties that llama.cpp and Ollama apply by default."""
+    return {
+        "temperature": request.temperature,
+        "top_k": request.top_k if request.temperature else 1,
+        "top_p": request.top_p,
+        "min_p": 0.0,
+        "repeat_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+    } | ({} if request.seed is None else {"seed": request.seed})

@@ -1,0 +1,46 @@
+"""Ollama, by its own API: only there can truncation and the default penalty be switched off."""
+
+from collections.abc import Sequence
+
+from backends.base import BackendError, Request
+from backends.http.dialects.llamacpp import plain_sampling
+from backends.http.dialects.openai import Facts, Json, OpenAi, Route, whole
+from backends.http.endpoint import Endpoint
+from backends.http.events import error_text, read_ollama, shorten
+
+_LOAD_TIMEOUT_S = 3600.0
+_CACHE = "Ollama serves a query from the cached prefix of another, and has no switch for that"
+
+
+class Ollama(OpenAi):
+    context_flag = "OLLAMA_CONTEXT_LENGTH"
+    prompt_forms = ("messages", "text")
+
+    @classmethod
+    async def recognizes(cls, endpoint: Endpoint, cards: Sequence[Json]) -> bool:
+        return "version" in (await endpoint.fetch("/api/version")).json()
+
+    @classmethod
+    def answers_to(cls, name: str, card: Json) -> bool:
+        return card["id"] in (name, f"{name}:latest")
+
+    async def inspect(self, endpoint: Endpoint, card: Json) -> Facts:
+        # A request with no prompt loads the model, and only a loaded model has a context length.
+        load = {"model": self.model, "options": self._options.extra_body.get("options")}
+        page = await endpoint.fetch("/api/generate", load, timeout_s=_LOAD_TIMEOUT_S)
+        if page.status != 200:
+            raise BackendError(f"Ollama cannot load {self.model}: {shorten(error_text(page.text))}")
+        loaded = (await endpoint.fetch("/api/ps")).json().get("models") or ()
+        ours: Json = next((each for each in loaded if each.get("name") == card["id"]), {})
+        return Facts(
+            context_length=whole(ours.get("context_length")),
+            version=(await endpoint.fetch("/api/version")).json().get("version"),
+            deviations=[_CACHE],
+        )
+
+    def route(self, request: Request) -> Route:
+        options = plain_sampling(request) | {"num_predict": request.max_new_tokens}
+        body = {"model": self.model, "options": options, "truncate": False, "shift": False}
+        if request.messages is not None:
+            return Route("/api/chat", body | {"messages": request.messages}, read_ollama)
+        return Route("/api/generate", body | {"prompt": request.text, "raw": True}, read_ollama)

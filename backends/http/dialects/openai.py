@@ -1,0 +1,127 @@
+"""Any OpenAI-compatible API, asked only for what all of them have. The others build on it."""
+
+import itertools
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from backends.base import BackendOptions, PromptForm, Request
+from backends.http.counters import Counters
+from backends.http.endpoint import Endpoint
+from backends.http.events import EventReader, read_openai
+from backends.metering import ServerSpeculation
+
+Json = dict[str, Any]
+
+
+class Route(NamedTuple):
+    path: str
+    body: Json
+    read: EventReader = read_openai
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Facts:
+    """What one endpoint says of itself."""
+
+    context_length: int | None = None
+    reserved_slots: int = 0
+    speculative_steps: int = 0
+    version: str | None = None
+    model_source: str | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+    deviations: Sequence[str] = ()
+
+
+class OpenAi:
+    owner: ClassVar[str | None] = None
+    """The `owned_by` in /v1/models that gives the server away."""
+    context_flag: ClassVar[str] = "context length"
+    cache_hit_counter: ClassVar[str | None] = None
+    """Of prompt tokens. A dialect that names one has Prometheus metrics at /metrics."""
+    prompt_forms: Sequence[PromptForm] = ("messages", "ids")
+
+    def __init__(self, model: str, options: BackendOptions) -> None:
+        self.model, self._options = model, options
+        self._length_field = "max_tokens"
+        self._salts = map(f"{uuid.uuid4().hex}{{:x}}".format, itertools.count())
+
+    @classmethod
+    async def recognizes(cls, endpoint: Endpoint, cards: Sequence[Json]) -> bool:
+        return cls.owner is not None and any(card.get("owned_by") == cls.owner for card in cards)
+
+    @classmethod
+    def answers_to(cls, name: str, card: Json) -> bool:
+        return name == card["id"]
+
+    async def inspect(self, endpoint: Endpoint, card: Json) -> Facts:
+        """Called once for each endpoint, before any request."""
+        if endpoint.address.host.endswith((".openai.com", ".openai.azure.com")):
+            self._length_field = "max_completion_tokens"
+        if self._options.api == "completions" and not await self._takes(endpoint, {}):
+            self.prompt_forms = ("text",)
+        return Facts(context_length=whole(card.get("max_model_len") or card.get("context_length")))
+
+    def route(self, request: Request) -> Route:
+        body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        body |= self.sampling(request)
+        if request.messages is not None:
+            chat = {"messages": request.messages, self._length_field: request.max_new_tokens}
+            return Route("/v1/chat/completions", body | chat)
+        prompt = request.input_ids if request.text is None else request.text
+        completion = {"prompt": prompt, "max_tokens": request.max_new_tokens}
+        return Route("/v1/completions", body | completion)
+
+    def sampling(self, request: Request) -> Json:
+        """The fields beside prompt and length. Those outside the standard go only if needed."""
+        fields: Json = {"temperature": request.temperature}
+        if request.temperature:
+            fields |= {"top_p": request.top_p, "seed": request.seed}
+            fields |= {"top_k": request.top_k} if request.top_k else {}
+        return fields | ({"ignore_eos": True} if request.ignore_eos else {})
+
+    async def flush(self, endpoint: Endpoint) -> None:
+        """Empty the prefix cache, if requests cannot be relied on to stay out of it."""
+
+    def speculation(
+        self, rise: Counters, latest: Mapping[str, Sequence[float]]
+    ) -> ServerSpeculation | None:
+        """From the rise of each metric over a run, and its values at the end."""
+        return None
+
+    def salt(self) -> str:
+        """A request shares cached prefixes only with those that have its salt: with none."""
+        return next(self._salts)
+
+    async def _takes(self, endpoint: Endpoint, fields: Json) -> bool:
+        """Whether a completion of token ids may have these fields."""
+        body = {"model": self.model, "prompt": [100], "max_tokens": 1} | fields
+        page = await endpoint.fetch("/v1/completions", body, timeout_s=300)
+        return page.status not in (400, 422)
+
+
+def engine_sampling(request: Request, *, no_top_k: int) -> Json:
+    """For vLLM and those that follow it. What is left out comes from the model's own defaults."""
+    fields = {
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "top_k": request.top_k or no_top_k,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "min_tokens": request.min_new_tokens,
+        "ignore_eos": request.ignore_eos,
+    }
+    if request.temperature and request.seed is not None:
+        fields["seed"] = request.seed
+    optional: Json = {"stop_token_ids": request.stop_token_ids} if request.stop_token_ids else {}
+    if request.messages is None:
+        optional["skip_special_tokens"] = False
+    return fields | optional
+
+
+def whole(value: object) -> int | None:
+    """A count that a server gives, if that is what it is."""
+    return value if type(value) is int and value > 0 else None

@@ -1,0 +1,108 @@
+"""Before the clock starts: wait for a server, and find out what it is and what it serves."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pkgutil import resolve_name
+
+from backends.base import BackendError
+from backends.http.dialects import DIALECTS
+from backends.http.dialects.openai import Json, OpenAi
+from backends.http.endpoint import Endpoint, Page, Unreachable
+from backends.http.events import error_text, shorten
+
+LOADING_TIMEOUT_S = 3600.0
+_SILENT_TIMEOUT_S = 5.0
+_POLL_S = 0.2
+_MODELS_NAMED = 8
+
+
+async def wait_until_ready(
+    endpoint: Endpoint, timeout_s: float | None, say: Callable[[str], None]
+) -> list[Json]:
+    """Its model cards, if it lists any. With no timeout, one that is loading gets an hour."""
+    started, announced = time.monotonic(), False
+    patience_s = _SILENT_TIMEOUT_S if timeout_s is None else timeout_s
+    while True:
+        try:
+            page = await _list_models(endpoint, max(patience_s, _SILENT_TIMEOUT_S))
+            if page.status == 200 and (await endpoint.fetch("/health")).status == 503:
+                page = Page(503, "/health says that it is not ready")
+            if page.status not in (429, 502, 503, 504):
+                return _cards(endpoint, page)
+            state = f"{endpoint.address.url} answers {_status(page)}"
+            if timeout_s is None and page.status == 503:
+                patience_s = LOADING_TIMEOUT_S
+        except Unreachable as error:
+            state = str(error)
+        if time.monotonic() - started > patience_s:
+            raise BackendError(
+                f"{state}, after {patience_s:g} s. Check --url; "
+                "if the server is still starting, raise --ready-timeout"
+            )
+        if not announced:
+            announced = True
+            say(f"Waiting for the server: {state}")
+        await asyncio.sleep(_POLL_S)
+
+
+async def _list_models(endpoint: Endpoint, timeout_s: float) -> Page:
+    address = endpoint.address
+    page = await endpoint.fetch("/v1/models", timeout_s=timeout_s)
+    if page.status == 404 and address.url.count("/") > 2:
+        endpoint.address = replace(address, versioned=False)
+        if (other := await endpoint.fetch("/v1/models", timeout_s=timeout_s)).status != 404:
+            return other
+        endpoint.address = address
+    return page
+
+
+def _cards(endpoint: Endpoint, page: Page) -> list[Json]:
+    url = endpoint.address.url
+    if page.status in (401, 407):
+        remedy = "Set OPENAI_API_KEY, or give --header" if page.status == 401 else "Check the proxy"
+        raise BackendError(f"{url} answers {_status(page)}. {remedy}")
+    if 300 <= page.status < 400:
+        raise BackendError(f"{url} redirects elsewhere. Give --url the final address")
+    listed = page.json().get("data")
+    cards = listed if isinstance(listed, list) else []
+    return [card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)]
+
+
+def _status(page: Page) -> str:
+    return f"HTTP {page.status} ({shorten(error_text(page.text)) or 'no message'})"
+
+
+def dialect_named(name: str) -> type[OpenAi]:
+    dialect: type[OpenAi] = resolve_name(DIALECTS[name])
+    return dialect
+
+
+async def detect_dialect(endpoint: Endpoint, cards: Sequence[Json]) -> str:
+    for name in DIALECTS:
+        if await dialect_named(name).recognizes(endpoint, cards):
+            return name
+    return "openai"
+
+
+def choose_card(url: str, cards: Sequence[Json], model: str | None, dialect: type[OpenAi]) -> Json:
+    """A server that lists no models is taken at the user's word."""
+    if model and not cards:
+        return {"id": model}
+    if model:
+        fitting = [card for card in cards if dialect.answers_to(model, card)]
+    else:  # An adapter has a parent.
+        fitting = [card for card in cards if not card.get("parent")]
+    if len(fitting) == 1 or (model and fitting):
+        return fitting[0]
+    if not cards:
+        raise BackendError(f"{url} lists no models at /v1/models. Check --url, or give --model")
+    names = ", ".join(card["id"] for card in cards[:_MODELS_NAMED])
+    names += f" and {len(cards) - _MODELS_NAMED} more" if len(cards) > _MODELS_NAMED else ""
+    if model:
+        raise BackendError(
+            f"{url} does not serve `{model}`, but {names}. Give --model a served name or leave it "
+            "out; a Hugging Face name for the tokenizer goes to --tokenizer"
+        )
+    raise BackendError(f"{url} serves several models: {names}. Choose one with --model")

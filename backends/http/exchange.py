@@ -1,0 +1,152 @@
+"""One response, turned into chunks and stamped as its bytes arrive."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from time import monotonic, time
+
+from msgspec import DecodeError
+
+from backends.base import Chunk, RequestError
+from backends.http.events import EventReader, Transcript, error_text, shorten
+from backends.http.framing import Whole, framing_for
+from backends.http.secrets import redact
+
+_GOOD_ENDS = {"length": "length", "max_tokens": "length"} | dict.fromkeys(
+    ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls"), "stop"
+)
+
+
+class Unsent(Exception):
+    """The request never reached the server, so sending it again is no retry."""
+
+
+class Exchange:
+    """The first token and the end go out at once. What comes between waits up to `hold_s`, since
+    no metric times it, and waking a task for each token would be most of the client's work."""
+
+    def __init__(self, read: EventReader, hold_s: float, secrets: Sequence[str] = ()) -> None:
+        self._read, self._hold_s, self._secrets = read, hold_s, secrets
+        self._reply = Transcript()
+        self._framing = Whole()
+        self._status = 0
+        self._headers: dict[str, str] = {}
+        self._release_at = 0.0
+        self._finished_at: float | None = None
+        self._outbox: deque[Chunk | Exception] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+        self._over = False
+        self.sent_at: float | None = None
+
+    async def next(self) -> Chunk:
+        if not self._outbox:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        item = self._outbox.popleft()
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    def head(self, status: int, headers: dict[str, str]) -> None:
+        self._status, self._headers = status, headers
+        if status == 200:
+            self._framing = framing_for(headers.get("content-type", ""))
+
+    def body(self, data: bytes) -> None:
+        try:
+            self._take(self._framing.feed(data))
+        except RequestError as error:
+            self._fail(str(error))
+
+    def end(self) -> None:
+        try:
+            if self._status != 200:
+                return self._refused(b"".join(self._framing.finish()))
+            self._take(self._framing.finish())
+            self._conclude()
+        except RequestError as error:
+            self._fail(str(error))
+
+    def broken(self, cause: str, *, unsent: bool) -> None:
+        if unsent:
+            self._post(Unsent(), last=True)
+        elif self._status in (0, 200):
+            self._fail(cause)
+        else:
+            self.end()
+
+    def _take(self, events: Sequence[bytes]) -> None:
+        now, reply = monotonic(), self._reply
+        for event in events:
+            if event == b"[DONE]":
+                return self._conclude()
+            try:
+                self._read(event, reply)
+            except (DecodeError, ValueError, RecursionError) as error:
+                shown = redact(error_text(repr(event)[2:-1]), self._secrets)[:80]
+                raise RequestError(f"the server sent garbage: {shown} ({error})") from None
+            if now >= self._release_at and (reply.ids or reply.text or reply.reasoning):
+                self._release_at = now + self._hold_s
+                self._post(self._chunk(now))
+            if reply.finish_reason and not self._finished_at:
+                self._finished_at = now
+
+    def _conclude(self) -> None:
+        reason = self._reply.finish_reason
+        if not reason:
+            raise RequestError(
+                "the stream was cut short: it ended without a finish reason"
+                if self._release_at
+                else "the answer is empty: the stream ended with no tokens and no finish reason"
+            )
+        if reason not in _GOOD_ENDS:
+            raise RequestError(f"the server ended the reply with `{error_text(reason)}`")
+        self._post(self._chunk(self._finished_at, _GOOD_ENDS[reason]), last=True)
+
+    def _refused(self, body: bytes) -> None:
+        status, cause = self._status, error_text(body.decode(errors="replace"))
+        if location := self._headers.get("location"):
+            cause = f"it redirects to {location.partition('?')[0]}; give that as --url"
+        passing = status in (408, 409, 429) or status >= 500
+        wait_s = retry_after_s(self._headers) if passing else None
+        self._fail(f"HTTP {status}: {cause or 'no message'}", wait_s)
+
+    def _fail(self, cause: str, wait_s: float | None = 0.0) -> None:
+        error = RequestError(shorten(redact(cause, self._secrets)))
+        error.retry_after_s = wait_s
+        self._post(self._chunk(monotonic()))
+        self._post(error, last=True)
+
+    def _chunk(self, at: float | None, finish_reason: str | None = None) -> Chunk:
+        reply = self._reply
+        chunk = Chunk(
+            token_ids=reply.ids,
+            text="".join(reply.text),
+            reasoning="".join(reply.reasoning),
+            finish_reason=finish_reason,
+            usage=reply.usage if finish_reason else None,
+            drafts=reply.drafts() if finish_reason else None,
+            sent_at=self.sent_at,
+            received_at=at,
+        )
+        reply.ids, reply.text, reply.reasoning = [], [], []
+        return chunk
+
+    def _post(self, item: Chunk | Exception, *, last: bool = False) -> None:
+        if not self._over:
+            self._over = last
+            self._outbox.append(item)
+            if self._waiter and not self._waiter.done():
+                self._waiter.set_result(None)
+
+
+def retry_after_s(headers: dict[str, str]) -> float:
+    """0 if the server does not say."""
+    for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) * unit_s)
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time())
+    return 0.0

@@ -1,0 +1,99 @@
+"""Cuts a response body into events, however the network has cut it."""
+
+from collections.abc import Sequence
+
+from backends.base import RequestError
+
+_LONGEST_EVENT = 64 * 2**20
+
+
+class Whole:
+    """A body that is one event: from a server that does not stream, or an error."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> Sequence[bytes]:
+        self._pending += data
+        if len(self._pending) > _LONGEST_EVENT:
+            raise RequestError("the server sent an event that does not end")
+        return ()
+
+    def finish(self) -> Sequence[bytes]:
+        return [bytes(self._pending)] if self._pending.strip() else []
+
+
+class Lines(Whole):
+    """One event to a line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._after_return = False
+
+    def feed(self, data: bytes) -> Sequence[bytes]:
+        return [line for line in self._lines(data) if line.strip()]
+
+    def _lines(self, data: bytes) -> list[bytes]:
+        if self._after_return:
+            data = data.removeprefix(b"\n")
+        self._after_return = data.endswith(b"\r")
+        cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        lines = []
+        if cut:
+            lines = (bytes(self._pending) + data[:cut]).splitlines()
+            self._pending.clear()
+        Whole.feed(self, data[cut:])
+        return lines
+
+
+class ServerSentEvents(Lines):
+    def __init__(self) -> None:
+        super().__init__()
+        self._data: list[bytes] = []
+        self._is_error = False
+        self._between_events = True
+
+    def feed(self, data: bytes) -> Sequence[bytes]:
+        # Nearly always the data is exactly one event.
+        if (
+            self._between_events
+            and data.find(b"\n") == len(data) - 2
+            and data[:7] == b"data: {"
+            and data[-3:] == b"}\n\n"
+        ):
+            return (data[6:-2],)
+        events = [event for line in self._lines(data) if (event := self._take(line))]
+        self._between_events = not (self._pending or self._data or self._is_error)
+        self._after_return &= not self._between_events
+        return events
+
+    def finish(self) -> Sequence[bytes]:
+        return self.feed(b"\n\n\n")
+
+    def _take(self, line: bytes) -> bytes | None:
+        if not line:
+            event, self._data = b"\n".join(self._data).strip(), []
+            is_error, self._is_error = self._is_error, False
+            return _as_error(event) if is_error else event
+        name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+        if name == b"data":
+            self._data.append(value)
+        elif name == b"event":
+            self._is_error = value.strip() == b"error"
+        elif name == b"error":
+            return _as_error(value.strip())
+        elif name not in (b"", b"id", b"retry"):
+            return line  # No event, which its reader will say.
+        return None
+
+
+def _as_error(event: bytes) -> bytes:
+    if event.startswith(b"{"):
+        return event if b'"error"' in event else b'{"error": %b}' % event
+    return b'{"error": "%b"}' % (event.replace(b'"', b"'") or b"no message")
+
+
+def framing_for(content_type: str) -> Whole:
+    if "event-stream" in content_type:
+        return ServerSentEvents()
+    return Lines() if "ndjson" in content_type else Whole()

@@ -1,0 +1,208 @@
+"""The backend for one server, or for a fleet of them that serve the same model."""
+
+import asyncio
+import resource
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import NoReturn
+
+import msgspec
+
+from backends.base import BackendError, BackendInfo, BackendOptions, Chunk, PromptForm, Request
+from backends.http import discovery
+from backends.http.address import parse_address
+from backends.http.counters import parse_metrics
+from backends.http.dialects.openai import Facts, Json
+from backends.http.endpoint import Endpoint, Unreachable
+from backends.http.lanes import Lanes
+from backends.http.secrets import without_secrets
+from backends.http.streamer import Call, reconnect
+from backends.metering import Readings
+
+_OTHER_FILES = 128
+_MOST_PORTS = 20_000
+"""To one address. Linux has about 28,000 to give."""
+_IDLE_CHECK_S = 5.0
+
+
+class ServerBackend:
+    def __init__(
+        self,
+        options: BackendOptions,
+        *,
+        dialect: str | None = None,
+        context_length: int | None = None,
+        workers: int | None = None,
+        ready_timeout_s: float | None = None,
+        hold_s: float = 0.5,
+        say: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        """With no `dialect`, it is detected. `context_length` can only lower the server's own."""
+        self._options, self._name, self._context_length = options, dialect, context_length
+        self._workers, self._ready_timeout_s = workers, ready_timeout_s
+        self._hold_s, self._say = hold_s, say
+        self._endpoints = [Endpoint(parse_address(url, options.headers)) for url in options.urls]
+        self._urls = [endpoint.address.url for endpoint in self._endpoints]
+        if len(set(self._urls)) < len(self._urls):
+            raise BackendError(f"--url has {max(self._urls, key=self._urls.count)} twice")
+        self._in_flight = [0] * len(self._endpoints)
+        self._turn = 0
+        self._lanes: Lanes | None = None
+        self._metrics_at_start: Mapping[str, Sequence[float]] = {}
+
+    async def start(self) -> BackendInfo:
+        name, cards = await self._discover()
+        self._dialect = dialect = discovery.dialect_named(name)(cards[0]["id"], self._options)
+        facts = await asyncio.gather(*map(dialect.inspect, self._endpoints, cards))
+        most_streams = min(_raise_file_limit() - _OTHER_FILES, _MOST_PORTS * len(self._urls))
+        most_streams = max(most_streams, 1)
+        self._lanes = Lanes([each.address for each in self._endpoints], most_streams, self._workers)
+        await self._lanes.start()
+        return self._describe(name, facts, most_streams)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        assert self._lanes is not None
+        path, body, read = self._dialect.route(request)
+        payload = msgspec.json.encode(_merged(body, self._options.extra_body))
+        index, lane = self._least_loaded(), self._lanes.choose()
+        call = Call(index, path, payload, read, 0.0 if request.stop_sequence else self._hold_s)
+        self._in_flight[index] += 1
+        lane.in_flight += 1
+        try:
+            yield Chunk(endpoint=self._urls[index])
+            async with aclosing(lane.reader.stream(call)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            self._in_flight[index] -= 1
+            lane.in_flight -= 1
+
+    async def watch(self) -> NoReturn:
+        assert self._lanes is not None
+        balancing = asyncio.create_task(self._lanes.balance())
+        try:
+            while not (await asyncio.wait([balancing], timeout=_IDLE_CHECK_S))[0]:
+                for endpoint, in_flight in zip(self._endpoints, self._in_flight, strict=True):
+                    if not in_flight:
+                        (await reconnect(endpoint)).close()
+            await balancing
+        finally:
+            balancing.cancel()
+
+    async def begin_run(self) -> None:
+        assert self._lanes is not None
+        await asyncio.gather(*map(self._dialect.flush, self._endpoints))
+        self._metrics_at_start = await self._metrics()
+        self._lanes.begin_run()
+
+    async def end_run(self) -> Readings:
+        assert self._lanes is not None
+        readings = self._lanes.readings()
+        try:
+            before, after = self._metrics_at_start, await self._metrics()
+        except Unreachable:
+            return readings
+        rise = {name: sum(values) - sum(before.get(name, ())) for name, values in after.items()}
+        return replace(
+            readings,
+            speculation=self._dialect.speculation(rise, after),
+            cached_tokens=max(round(rise.get(self._dialect.cache_hit_counter or "", 0)), 0),
+        )
+
+    async def close(self) -> None:
+        for endpoint in self._endpoints:
+            endpoint.close()
+        if self._lanes:
+            await self._lanes.close()
+
+    async def _discover(self) -> tuple[str, list[Json]]:
+        names, cards = [], []
+        for endpoint in self._endpoints:
+            listed = await discovery.wait_until_ready(endpoint, self._ready_timeout_s, self._say)
+            names.append(self._name or await discovery.detect_dialect(endpoint, listed))
+            dialect, url = discovery.dialect_named(names[-1]), endpoint.address.url
+            cards.append(discovery.choose_card(url, listed, self._options.model, dialect))
+        self._agreed(names, "kinds of server", "Name a dialect that all speak, with --backend")
+        self._agreed([card["id"] for card in cards], "models", "A run measures one model")
+        return names[0], cards
+
+    def _agreed(self, values: Sequence[str], what: str, remedy: str) -> None:
+        if len(set(values)) > 1:
+            each = ", ".join(map("{} at {}".format, values, self._urls))
+            raise BackendError(f"the endpoints have different {what}: {each}. {remedy}")
+
+    def _describe(self, name: str, facts: Sequence[Facts], most_streams: int) -> BackendInfo:
+        options, dialect = self._options, self._dialect
+        context = min(filter(None, (each.context_length for each in facts)), default=None)
+        flag = f"the server's {dialect.context_flag}"
+        if self._context_length and (context is None or self._context_length < context):
+            context, flag = self._context_length, "--context-length"
+        forms: Sequence[PromptForm] = dialect.prompt_forms
+        if options.api:
+            forms = [form for form in forms if (form == "messages") == (options.api == "chat")]
+        deviations = [text for each in facts for text in each.deviations]
+        if options.extra_body:
+            deviations.append(f"--extra-body sets {', '.join(options.extra_body)}")
+        source = facts[0].model_source
+        return BackendInfo(
+            name=name,
+            model=dialect.model,
+            model_source=source if isinstance(source, str) else None,
+            context_length=context,
+            context_flag=flag,
+            reserved_slots=max(each.reserved_slots for each in facts),
+            speculative_steps=max(each.speculative_steps for each in facts),
+            prompt_forms=forms,
+            max_concurrency=most_streams,
+            deviations=list(dict.fromkeys(deviations)),
+            settings={
+                "endpoints": [
+                    {"url": url, "version": each.version, **each.settings}
+                    for url, each in zip(self._urls, facts, strict=True)
+                ],
+                "headers": list(options.headers),
+                "extra_body": without_secrets(dict(options.extra_body)),
+                "workers": self._workers,
+            },
+        )
+
+    def _least_loaded(self) -> int:
+        """Ties go round, so that a light load reaches every endpoint."""
+        counts, fewest = self._in_flight, min(self._in_flight)
+        start = self._turn if fewest in counts[self._turn :] else 0
+        index = counts.index(fewest, start)
+        self._turn = index + 1
+        return index
+
+    async def _metrics(self) -> Mapping[str, Sequence[float]]:
+        values = defaultdict(list)
+        if self._dialect.cache_hit_counter:
+            for page in await asyncio.gather(*(each.fetch("/metrics") for each in self._endpoints)):
+                for name, found in parse_metrics(page.text).items():
+                    values[name] += found
+        return values
+
+
+def _merged(body: Json, extra: Mapping[str, object]) -> Json:
+    """Objects are merged, and null takes a field out."""
+    for name, value in extra.items():
+        if value is None:
+            body.pop(name, None)
+        elif isinstance(value, dict) and isinstance(body.get(name), dict):
+            body[name] = _merged(body[name], value)
+        else:
+            body[name] = value
+    return body
+
+
+def _raise_file_limit() -> int:
+    """As far as it goes. macOS calls the hard limit infinite, and refuses that."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 2**20, 10_240):
+        if wanted > soft > 0:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+    return soft if soft > 0 else 2**20

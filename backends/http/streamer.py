@@ -1,0 +1,72 @@
+"""Sends requests and reads their streams, in whichever process it lives."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from typing import NamedTuple
+
+from backends.base import BackendError, Chunk
+from backends.http.address import Address
+from backends.http.connection import Connection
+from backends.http.endpoint import Endpoint, Unreachable
+from backends.http.events import EventReader
+from backends.http.exchange import Exchange, Unsent
+
+_RECONNECT_WAITS_S = (0.1, 0.4, 1.5)
+
+
+class Call(NamedTuple):
+    endpoint: int
+    path: str
+    body: bytes
+    read: EventReader
+    hold_s: float
+
+
+class Streamer:
+    def __init__(self, addresses: Sequence[Address], most_connections: int) -> None:
+        self._endpoints = [Endpoint(address) for address in addresses]
+        self._most_connections = most_connections
+
+    async def stream(self, call: Call) -> AsyncGenerator[Chunk, None]:
+        sent_at, endpoint = time.monotonic(), self._endpoints[call.endpoint]
+        request = endpoint.address.request(call.path, call.body)
+        finished = False
+        while not finished:
+            connection = endpoint.idle_connection() or await self._connect(endpoint)
+            exchange = Exchange(call.read, call.hold_s, endpoint.address.secrets)
+            exchange.sent_at = sent_at
+            connection.send(request, exchange)
+            try:
+                while not finished:
+                    chunk = await exchange.next()
+                    finished = chunk.finish_reason is not None
+                    yield chunk
+            except Unsent:
+                continue
+            finally:
+                connection.release(exchange, drain=finished)
+
+    async def close(self) -> None:
+        for endpoint in self._endpoints:
+            endpoint.close()
+        await asyncio.sleep(0)
+
+    async def _connect(self, endpoint: Endpoint) -> Connection:
+        if sum(len(each.connections) for each in self._endpoints) >= self._most_connections:
+            for each in self._endpoints:
+                each.close_idle()
+            await asyncio.sleep(0)
+        return await reconnect(endpoint)
+
+
+async def reconnect(endpoint: Endpoint) -> Connection:
+    """To a server that has answered before. One that no longer does has died."""
+    waits_s = iter(_RECONNECT_WAITS_S)
+    while True:
+        try:
+            return await endpoint.connect()
+        except Unreachable as error:
+            if (wait_s := next(waits_s, None)) is None:
+                raise BackendError(f"the server has gone: {error}") from error
+        await asyncio.sleep(wait_s)

@@ -1,0 +1,55 @@
+"""A worker: a `Streamer` on another core. It speaks to a `Child`, whose jobs are `Call`s."""
+
+import asyncio
+import gc
+import os
+import socket
+import sys
+from contextlib import suppress
+
+import uvloop
+
+from backends import wire
+from backends.base import BackendError, Chunk, RequestError
+from backends.http.streamer import Call, Streamer
+
+
+async def serve(descriptor: int) -> None:
+    reader, writer = await asyncio.open_connection(sock=socket.socket(fileno=descriptor))
+    streamer = Streamer(*await wire.receive(reader))
+    tasks: dict[int, asyncio.Task[None]] = {}
+    outbox: list[tuple[int, Chunk | Exception]] = []
+
+    def flush() -> None:
+        writer.write(wire.encode(outbox))
+        outbox.clear()
+
+    def post(key: int, item: Chunk | Exception) -> None:
+        if not outbox:
+            asyncio.get_running_loop().call_soon(flush)
+        outbox.append((key, item))
+
+    async def relay(key: int, call: Call) -> None:
+        try:
+            async for chunk in streamer.stream(call):
+                post(key, chunk)
+        except (RequestError, BackendError) as error:
+            post(key, error)
+        except Exception as error:
+            post(key, BackendError(f"a worker raised {error!r}"))
+
+    gc.freeze()
+    writer.write(wire.encode("ready"))
+    while True:
+        key, call = await wire.receive(reader)
+        if call is not None:
+            tasks[key] = asyncio.create_task(relay(key, call))
+            tasks[key].add_done_callback(lambda _, key=key: tasks.pop(key))  # type: ignore[misc]
+        elif key in tasks:
+            tasks[key].cancel()
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, OSError):  # The harness has gone.
+        uvloop.run(serve(int(sys.argv[1])))
+    os._exit(0)
