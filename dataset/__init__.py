@@ -3,9 +3,12 @@
 from dataset.budget import LengthBudget
 from dataset.errors import DatasetError
 from dataset.files import file_sha256, resolve_dataset, write_lines
+from dataset.filler import synthetic_rows
+from dataset.formats.reader import read_records
+from dataset.formats.unpickler import load_plain_pickle
 from dataset.preparation import OVERLONG_POLICIES, Overlong, Prepared, build_samples
 from dataset.row import Message, Row
-from dataset.rows import read_rows
+from dataset.rows import iter_rows, read_rows
 from dataset.samples import Sample, read_samples, write_samples
 from dataset.statistics import LengthStatistics, length_statistics
 from dataset.tokenizer import Tokenizer, forgo_torch, load_tokenizer
@@ -24,11 +27,15 @@ __all__ = [
     "build_samples",
     "file_sha256",
     "forgo_torch",
+    "iter_rows",
     "length_statistics",
+    "load_plain_pickle",
     "load_tokenizer",
+    "read_records",
     "read_rows",
     "read_samples",
     "resolve_dataset",
+    "synthetic_rows",
     "write_lines",
     "write_samples",
 ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from dataset.errors import DatasetError
 
 BUNDLED_FOLDER = Path(__file__).parent / "data"
+FORMATS = "JSONL, JSON, CSV, TSV, Parquet, a pandas pickle or plain text"
 
 
 def resolve_dataset(name_or_path: str) -> Path:
@@ -21,7 +22,7 @@ def resolve_dataset(name_or_path: str) -> Path:
         path.stat()
     except FileNotFoundError as error:
         raise DatasetError(
-            f"{path}: no such file; name a JSONL file or a bundled set ({', '.join(bundled)})"
+            f"{path}: no such file; name a data file or a bundled set ({', '.join(bundled)})"
         ) from error
     except OSError as error:
         raise unreadable(path, error) from error
@@ -38,7 +39,7 @@ def file_sha256(path: Path) -> str:
 
 def unreadable(path: Path, error: OSError) -> DatasetError:
     if isinstance(error, IsADirectoryError):
-        return DatasetError(f"{path}: is a folder; name a JSONL file")
+        return DatasetError(f"{path}: is a folder; name a file in it")
     return DatasetError(f"{path}: cannot be read: {error.strerror}")
 
 

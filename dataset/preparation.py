@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, get_args
 
 from tqdm import tqdm
 
-from dataset.budget import LengthBudget
+from dataset.budget import CONTEXT_FLAG, LengthBudget
 from dataset.errors import DatasetError
-from dataset.row import Row
+from dataset.filler import FillerWriter
+from dataset.refusal import TooLong, refusal
+from dataset.row import Filler, Message, Prompt, Row
 from dataset.samples import Sample, sample_of
-from dataset.template import encode_prompt
+from dataset.template import as_messages, check_ids_spell, encode_prompt
 from dataset.tokenizer import Tokenizer
 from dataset.truncation import truncate
 
 Overlong = Literal["refuse", "truncate", "skip"]
 OVERLONG_POLICIES: tuple[Overlong, ...] = get_args(Overlong)
 
-_ROWS_NAMED = 5
+_Encoded = tuple[tuple[int, ...], list[Message] | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,30 +30,97 @@ class Prepared:
     skipped: list[str]
     """The `file:line` of each row that was left out; `truncated`, of each that was shortened."""
     truncated: list[str]
+    context_needed: int = 0
+    """The shortest context that holds every sample, its new tokens and the reserved slots."""
 
 
 def build_samples(
-    rows: Sequence[Row], tokenizer: Tokenizer, budget: LengthBudget, overlong: Overlong = "refuse"
+    rows: Sequence[Row],
+    tokenizer: "Tokenizer | None",
+    budget: LengthBudget,
+    overlong: Overlong = "refuse",
 ) -> Prepared:
+    """With no tokenizer, text is neither counted nor bounded, and its sample has no ids."""
     if overlong not in OVERLONG_POLICIES:
         raise ValueError(f"overlong must be one of {OVERLONG_POLICIES}, not {overlong!r}")
-    limit = budget.prompt_limit
-    samples, too_long = [], []
+    encoder, budget = _Encoder(tokenizer), _with_models_context(budget, tokenizer)
+    samples, too_long, context_needed = [], [], 0
     for row in tqdm(rows, "Tokenizing", unit="row", delay=2, leave=False, disable=None):
+        own = budget.for_row(row.max_new_tokens)
         with _naming(row):
-            ids = encode_prompt(row.prompt, tokenizer)
-            if len(ids) > limit:
-                too_long.append((row.place, len(ids)))
-                if overlong != "truncate" or limit == 0:
+            tokens, encoded = encoder.count(row)
+            if tokens > own.prompt_limit:
+                too_long.append(TooLong(row.place, tokens, own))
+                if overlong != "truncate" or own.prompt_limit == 0:
                     continue
-                ids = truncate(row.prompt, tokenizer, limit)
-        samples.append(sample_of(row, ids))
-    if too_long and (overlong == "refuse" or not samples):
-        raise DatasetError(_refusal(too_long, len(rows), budget))
-    places = [place for place, _ in too_long]
-    if overlong == "skip":
-        return Prepared(samples, skipped=places, truncated=[])
-    return Prepared(samples, skipped=[], truncated=places)
+                encoded = encoder.encode(encoder.shortened(row, own.prompt_limit))
+            elif too_long and overlong == "refuse":
+                continue
+            ids, messages = encoded or encoder.encode(row)
+        new_tokens = None if row.max_new_tokens is None else own.max_new_tokens
+        samples.append(sample_of(row, ids, messages, new_tokens))
+        context_needed = max(context_needed, own.context_needed(len(ids)))
+    is_dropped = overlong != "skip" and len(samples) < len(rows)
+    if too_long and (is_dropped or not samples):
+        raise DatasetError(refusal(too_long, len(rows)))
+    places = [row.place for row in too_long]
+    skipped, truncated = (places, []) if overlong == "skip" else ([], places)
+    return Prepared(samples, skipped, truncated, context_needed)
+
+
+def _with_models_context(budget: LengthBudget, tokenizer: "Tokenizer | None") -> LengthBudget:
+    """Where the backend has not said how long a context the model takes, its tokenizer may."""
+    if budget.model_context_length or budget.context_flag != CONTEXT_FLAG or tokenizer is None:
+        return budget
+    most = int(tokenizer.model_max_length)
+    is_credible = (budget.context_length or 0) <= most
+    return replace(budget, model_context_length=most) if is_credible else budget
+
+
+class _Encoder:
+    def __init__(self, tokenizer: "Tokenizer | None") -> None:
+        self._tokenizer = tokenizer
+        self._knows_whose_ids = False
+
+    def count(self, row: Row) -> tuple[int, _Encoded | None]:
+        """A filler is written only once it is known to fit."""
+        if isinstance(row.prompt, Filler):
+            return row.prompt.tokens, None
+        encoded = self.encode(row)
+        return len(encoded[0]), encoded
+
+    def encode(self, row: Row) -> _Encoded:
+        prompt, tokenizer = row.prompt, self._tokenizer
+        if isinstance(prompt, Filler):
+            ids, text = self._filler_writer.write(prompt)
+            return ids, as_messages(text) if text else None
+        if isinstance(prompt, tuple):
+            if tokenizer is not None and row.spelled_out and not self._knows_whose_ids:
+                check_ids_spell(prompt, *row.spelled_out, tokenizer)
+                self._knows_whose_ids = True
+            return prompt if tokenizer is None else encode_prompt(prompt, tokenizer), None
+        if isinstance(prompt, str) and not row.chat_template:
+            needed = self._needed("to send text without the chat template")
+            return encode_prompt(prompt, needed, chat_template=False), None
+        return () if tokenizer is None else encode_prompt(prompt, tokenizer), as_messages(prompt)
+
+    def shortened(self, row: Row, limit: int) -> Row:
+        prompt: Prompt
+        if isinstance(row.prompt, Filler):
+            prompt = replace(row.prompt, tokens=limit)
+        else:
+            tokenizer = self._needed("to shorten this prompt")
+            prompt = truncate(row.prompt, tokenizer, limit, row.closing, row.chat_template)
+        return replace(row, prompt=prompt)
+
+    @cached_property
+    def _filler_writer(self) -> FillerWriter:
+        return FillerWriter(self._needed("to make a prompt of a given length"))
+
+    def _needed(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise DatasetError(f"the model's tokenizer is needed {purpose}; give --tokenizer")
+        return self._tokenizer
 
 
 @contextmanager
@@ -59,40 +129,3 @@ def _naming(row: Row) -> Iterator[None]:
         yield
     except DatasetError as error:
         raise DatasetError(f"{row.place}: {error}") from error
-
-
-def _refusal(too_long: list[tuple[str, int]], total: int, budget: LengthBudget) -> str:
-    longest = max(tokens for _, tokens in too_long)
-    lines = [
-        f"{len(too_long):,} of {total:,} prompts {'is' if len(too_long) == 1 else 'are'} over "
-        f"the limit of {budget.prompt_limit:,} tokens, chat template included:",
-        *(f"  {place}: {tokens:,} tokens" for place, tokens in too_long[:_ROWS_NAMED]),
-    ]
-    if len(too_long) > _ROWS_NAMED:
-        lines.append(f"  and {len(too_long) - _ROWS_NAMED:,} more")
-    lines.append(_arithmetic(longest, budget))
-    lines.append(f"To send every prompt whole, use {_flags_that_fit(longest, budget)}.")
-    if len(too_long) < total:
-        lines.append("Or use --overlong truncate to shorten them, or --overlong skip to drop them.")
-    elif budget.prompt_limit > 0:
-        lines.append("Or use --overlong truncate to shorten them; --overlong skip leaves none.")
-    return "\n".join(lines)
-
-
-def _arithmetic(longest: int, budget: LengthBudget) -> str:
-    reserved = f" + {budget.reserved_slots} reserved" if budget.reserved_slots else ""
-    have = f"; it is {budget.context_length}" if budget.context_length else ""
-    return (
-        f"The longest needs a context length of {budget.context_needed(longest)} "
-        f"({longest} prompt + {budget.max_new_tokens} new{reserved}){have}."
-    )
-
-
-def _flags_that_fit(longest: int, budget: LengthBudget) -> str:
-    flags = [f"--max-input-tokens {longest}"] if longest > budget.max_input_tokens else []
-    needed = budget.context_needed(longest)
-    if budget.context_length is not None and needed > budget.context_length:
-        fewer = budget.max_new_tokens - (needed - budget.context_length)
-        otherwise = f" (or --max-new-tokens {fewer})" if fewer > 1 else ""
-        flags.append(f"--context-length {needed}{otherwise}")
-    return " and ".join(flags)

@@ -18,8 +18,9 @@ class Filler:
     """A name for each block of tokens from the start. Equal names give equal tokens."""
 
 
-Prompt = str | list[Message] | tuple[int, ...] | Filler
-"""Text, a conversation, token ids that are sent as they are, or a length."""
+Written = str | list[Message] | tuple[int, ...]
+"""Text, a conversation, or token ids that are sent as they are."""
+Prompt = Written | Filler
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +30,8 @@ class Row:
     prompt: Prompt
     chat_template: bool = True
     """False for text that is sent bare."""
+    closing: str = ""
+    """The end of the text, such as an instruction, that truncation must keep."""
     spelled_out: tuple[str, str] | None = None
     """A column beside the token ids, and its text, by which to tell whose ids they are."""
     reference: str | None = None

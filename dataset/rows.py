@@ -1,153 +1,202 @@
-"""Make rows of a file's records: find the columns and check what they hold."""
+"""Make rows of a file's records."""
 
-import json
-import re
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TypedDict, Unpack
 
+from dataset import names
+from dataset.columns import Columns
+from dataset.conversations import NoQuestion
 from dataset.errors import DatasetError
-from dataset.jsonl import SURROGATE, Record, read_records
-from dataset.row import Message, Prompt, Row
+from dataset.formats.reader import read_records
+from dataset.formats.records import fold
+from dataset.prompts import (
+    fill,
+    named_column,
+    read_prompt,
+    request_row,
+    usual_prompt_column,
+    with_context,
+    with_system,
+)
+from dataset.references import read_references, scoring_columns, usual_reference_columns
+from dataset.row import Filler, Row
+from dataset.tasks import Task, find_task
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
-_MESSAGE_KEYS = ("role", "content")
+Names = str | Sequence[str] | None
+"""A column, or several of which each row uses the first that it has filled."""
 
 
-def read_rows(
+class _Options(TypedDict, total=False):
+    limit: int | None
+    prompt_column: Names
+    reference_column: Names
+    prompt_format: str | None
+    chat_template: bool
+    warn: Callable[[str], None] | None
+
+
+def read_rows(path: Path, **options: Unpack[_Options]) -> list[Row]:
+    return list(iter_rows(path, **options))
+
+
+def iter_rows(
     path: Path,
     *,
     limit: int | None = None,
-    prompt_column: str | None = None,
-    reference_column: str | None = None,
-) -> list[Row]:
-    """The first `limit` rows of a JSONL file, or as many as it has; never none."""
+    prompt_column: Names = None,
+    reference_column: Names = None,
+    prompt_format: str | None = None,
+    chat_template: bool = True,
+    warn: Callable[[str], None] | None = None,
+) -> Iterator[Row]:
+    """The first `limit` rows, or as many as there are; never none.
+
+    A `prompt_format` takes the place of a text prompt, with each `{column}` in it replaced.
+    """
     if limit is not None and limit < 1:
         raise DatasetError(f"the number of samples must be 1 or more, not {limit}")
-    records = [_Columns(record, path, line) for line, record in islice(read_records(path), limit)]
-    if not records:
-        raise DatasetError(f'{path}: has no rows; write one a line, such as {{"prompt": "..."}}')
-    if reference_column and not any(record.find(reference_column) for record in records):
-        records[0].fail(f"has no --reference-column `{reference_column}`; {records[0].listing}")
-    return [_row(record, prompt_column, reference_column) for record in records]
+    reader = _Reader(
+        _listed(prompt_column), _listed(reference_column), prompt_format, chat_template
+    )
+    yield from islice(reader.rows(path), limit)
+    reader.finish(path, warn or (lambda _: None))
 
 
-@dataclass(frozen=True, slots=True)
-class _Columns:
-    """A record whose keys are found whatever their case and separators."""
+def _listed(columns: Names) -> Sequence[str]:
+    return [columns] if columns and isinstance(columns, str) else columns or []
 
-    record: Record
-    path: Path
-    line: int
 
-    @property
-    def listing(self) -> str:
-        return f"its columns are {list(self.record)!r:.200}"
+@dataclass(slots=True)
+class _Reader:
+    prompt_columns: Sequence[str]
+    reference_columns: Sequence[str]
+    prompt_format: str | None
+    chat_template: bool
+    _first: Columns | None = None
+    _has_reference_column: bool = False
+    _notes: dict[str, list[int]] = field(default_factory=dict)
 
-    def fail(self, complaint: str) -> NoReturn:
-        raise DatasetError(f"{self.path}:{self.line}: {complaint}")
+    def rows(self, path: Path) -> Iterator[Row]:
+        records, previous = read_records(path, self.prompt_columns), None
+        for number, (line, record) in enumerate(records, start=1):
+            columns = Columns(record, path, line, row=number if line == previous else None)
+            previous = line
+            try:
+                row = self._row(columns)
+            except NoQuestion:
+                self._note(columns, "left out, as the user says nothing in the conversation")
+                continue
+            if isinstance(row.prompt, Filler):
+                row = replace(row, prompt=replace(row.prompt, seed=f"trace {number}"))
+            self._first = self._first or columns
+            yield row
 
-    def find(self, column: str) -> str | None:
-        if column in self.record:
+    def finish(self, path: Path, warn: Callable[[str], None]) -> None:
+        if self._first is None:
+            raise DatasetError(
+                f'{path}: has no rows; write one a line, such as {{"prompt": "..."}}'
+            )
+        if self.reference_columns and not self._has_reference_column:
+            wanted = "` or `".join(self.reference_columns)
+            self._first.fail(f"has no --reference-column `{wanted}`; {self._first.listing}")
+        for note, lines in self._notes.items():
+            more = f" and {len(lines) - 1:,} more" if len(lines) > 1 else ""
+            warn(f"{path}:{lines[0]}{more}: {note}")
+
+    def _note(self, columns: Columns, note: str) -> None:
+        self._notes.setdefault(note, []).append(columns.line)
+
+    def _row(self, columns: Columns) -> Row:
+        column = self._prompt_column(columns)
+        row = self._row_of(columns, column) if column else request_row(columns)
+        if row is None:
+            columns.fail(
+                f"has no `prompt`, `question` or other usual column; {columns.listing}. "
+                "Name the right one with --prompt-column, or add a header line that has `prompt`"
+            )
+        if column is None and (reference_column := self._reference_column(columns, "")):
+            row = replace(row, reference=columns.text(reference_column))
+        return replace(
+            row,
+            key_phrase=columns.text("key_phrase"),
+            subset=columns.text("subset") or columns.first_text(names.SUBSETS),
+            task=row.task or columns.first_text(["task"]),
+            extra=scoring_columns(columns) | dict(row.extra),
+        )
+
+    def _row_of(self, columns: Columns, column: str) -> Row:
+        prompt, reply = read_prompt(columns, column)
+        reference_column = self._reference_column(columns, column)
+        references = read_references(columns, reference_column, column) if reference_column else []
+        row = Row(
+            prompt=prompt,
+            chat_template=self.chat_template,
+            reference=references[0] if references else reply,
+            extra={"references": references} if len(references) > 1 else {},
+            max_new_tokens=columns.length("max_new_tokens"),
+            ignore_eos=(columns.first_text(["ignore_eos"]) or "").lower() == "true",
+            path=columns.path,
+            line=columns.line,
+        )
+        if isinstance(prompt, tuple) and not self.prompt_columns and column != "input_ids":
+            beside = ((name, columns.first_text([name])) for name in names.TEXTS)
+            return replace(row, spelled_out=next(((n, text) for n, text in beside if text), None))
+        if not isinstance(prompt, str):
+            return row
+        return self._with_task(row, prompt, columns, column, reference_column)
+
+    def _with_task(
+        self, row: Row, text: str, columns: Columns, column: str, reference_column: str | None
+    ) -> Row:
+        is_as_typed = bool(self.prompt_columns) or column == "prompt"
+        try:
+            task = find_task(columns, column, reference_column, row.reference)
+        except DatasetError:
+            if not is_as_typed:
+                raise
+            task = Task(None, row.reference)  # its options are not sent, so their faults do no harm
+        row = replace(
+            row, task=task.name, reference=task.reference, extra={**row.extra, **task.extra}
+        )
+        if self.prompt_format is not None:
+            text, closing = fill(self.prompt_format, columns)
+            return replace(row, prompt=text, closing=closing)
+        if is_as_typed:
+            if task.instruction:
+                self._note(columns, _SENT_AS_TYPED.format(column=column, task=task.name))
+            return row
+        closing = task.instruction and f"\n\n{task.instruction}"
+        row = replace(row, prompt=with_context(columns, column, text) + closing, closing=closing)
+        return with_system(row, columns.first_text(names.SYSTEM) if self.chat_template else None)
+
+    def _prompt_column(self, columns: Columns) -> str | None:
+        if not self.prompt_columns:
+            return usual_prompt_column(columns)
+        wanted = "` or `".join(self.prompt_columns)
+        return named_column(columns, self.prompt_columns) or columns.fail(
+            f"has no --prompt-column `{wanted}`; {columns.listing}"
+        )
+
+    def _reference_column(self, columns: Columns, prompt_column: str) -> str | None:
+        if self.reference_columns:
+            column = named_column(columns, self.reference_columns)
+            self._has_reference_column |= column is not None
             return column
-        keys = [key for key in self.record if _fold(key) == _fold(column)]
-        if len(keys) > 1:
-            self.fail(f"both {keys[0]!r} and {keys[1]!r} could be `{column}`; rename one")
-        return keys[0] if keys else None
-
-    def get(self, column: str) -> Any:
-        key = self.find(column)
-        return None if key is None else self.record[key]
-
-    def text(self, column: str) -> str | None:
-        value = self.get(column)
-        if isinstance(value, list | dict):
-            self.fail(f"`{column}` must be text or a number, not {value!r:.60}")
-        if value is None:
-            return None
-        text = json.dumps(value) if isinstance(value, bool) else str(value)
-        self.check_encodable(text, column)
-        return text if text.strip() else None
-
-    def check_encodable(self, text: str, column: str) -> None:
-        if half := SURROGATE.search(text):
-            self.fail(f"`{column}` holds {half[0]!a}, half of a surrogate pair; remove it")
+        found = usual_reference_columns(columns, prompt_column)
+        if len(found) < 2:
+            return found[0] if found else None
+        doubt = f"has both `{found[0]}` and `{found[1]}`; choose one with --reference-column"
+        # Beside these prompts, a column that is not `reference` has never stopped a run.
+        if not self.prompt_columns and fold(prompt_column) not in map(fold, names.OWN_PROMPTS):
+            columns.fail(doubt)
+        self._note(columns, f"is not scored, as it {doubt}")
+        return None
 
 
-def _fold(column: str) -> str:
-    return re.sub(r"[\s_-]", "", column).casefold()
-
-
-def _row(columns: _Columns, prompt_column: str | None, reference_column: str | None) -> Row:
-    return Row(
-        prompt=_prompt(columns, prompt_column or _usual_prompt_column(columns)),
-        reference=columns.text(reference_column or "reference"),
-        key_phrase=columns.text("key_phrase"),
-        subset=columns.text("subset"),
-        path=columns.path,
-        line=columns.line,
-    )
-
-
-def _usual_prompt_column(columns: _Columns) -> str:
-    usual = ("input_ids", "prompt", "messages")
-    filled = [column for column in usual if columns.get(column) not in (None, "", [])]
-    if filled == ["prompt", "messages"]:
-        columns.fail("has both `prompt` and `messages`; choose one with --prompt-column")
-    if present := filled or [column for column in usual if columns.find(column)]:
-        return present[0]
-    columns.fail(
-        f"has no `prompt`, `messages` or `input_ids`; {columns.listing}. "
-        "Name the right one with --prompt-column"
-    )
-
-
-def _prompt(columns: _Columns, column: str) -> Prompt:
-    if columns.find(column) is None:
-        columns.fail(f"has no --prompt-column `{column}`; {columns.listing}")
-    value = columns.get(column)
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
-        columns.fail(f"`{column}` is empty; fill it in or remove the row")
-    is_list = isinstance(value, list)
-    if column == "input_ids" or (is_list and type(value[0]) is int and column != "messages"):
-        return _token_ids(columns, column)
-    if column == "messages" or is_list:
-        return _conversation(columns, column)
-    return columns.text(column) or ""
-
-
-def _token_ids(columns: _Columns, column: str) -> tuple[int, ...]:
-    ids = columns.get(column)
-    if not isinstance(ids, list) or set(map(type, ids)) != {int} or min(ids) < 0:
-        columns.fail(f"`{column}` must be a list of whole numbers, 0 or more, not {ids!r:.60}")
-    return tuple(ids)
-
-
-def _conversation(columns: _Columns, column: str) -> list[Message]:
-    turns = columns.get(column)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        columns.fail(f'`{column}` must be a list of {{"role": ..., "content": ...}} objects')
-    messages = [_message(_Columns(turn, columns.path, columns.line)) for turn in turns]
-    columns.check_encodable(json.dumps(messages, ensure_ascii=False), column)
-    if messages[-1]["role"] == "assistant":
-        columns.fail(f"`{column}` ends with the assistant's answer; move that to `reference`")
-    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
-        columns.fail(f"`{column}` has no text from the user; add it or remove the row")
-    return messages
-
-
-def _message(turn: _Columns) -> Message:
-    role, content = str(turn.get("role")).strip().lower(), turn.get("content")
-    if role not in ROLES:
-        turn.fail(f"a message's `role` must be one of {', '.join(ROLES)}, not {role!r:.40}")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        turn.fail(f"a message's `content` must be text, not {content!r:.60}")
-    others = {key: value for key, value in turn.record.items() if _fold(key) not in _MESSAGE_KEYS}
-    return {"role": role, "content": content, **others}
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+_SENT_AS_TYPED = (
+    "`{column}` is sent as typed, with no options or instruction added, but is scored as {task}. "
+    "They are added to a `question` or `problem` column when there is no --prompt-column"
+)

@@ -9,7 +9,7 @@ from typing import Any
 from dataset.errors import DatasetError
 from dataset.files import write_lines
 from dataset.row import Message, Row
-from dataset.rows import read_rows
+from dataset.rows import iter_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +34,21 @@ class Sample:
     ignore_eos: bool = False
 
 
-def sample_of(row: Row, input_ids: tuple[int, ...]) -> Sample:
-    return Sample(input_ids, row.reference, row.key_phrase, row.subset, row.line)
+def sample_of(
+    row: Row, input_ids: tuple[int, ...], messages: list[Message] | None, max_new_tokens: int | None
+) -> Sample:
+    return Sample(
+        input_ids,
+        row.reference,
+        row.key_phrase,
+        row.subset,
+        row.line,
+        task=row.task,
+        extra=row.extra,
+        messages=messages,
+        max_new_tokens=max_new_tokens,
+        ignore_eos=row.ignore_eos,
+    )
 
 
 def write_samples(samples: Iterable[Sample], path: Path) -> None:
@@ -44,14 +57,25 @@ def write_samples(samples: Iterable[Sample], path: Path) -> None:
 
 def read_samples(path: Path) -> list[Sample]:
     samples = []
-    for row in read_rows(path):
-        if not isinstance(row.prompt, tuple):
+    for row in iter_rows(path):
+        if isinstance(row.prompt, tuple):
+            samples.append(sample_of(row, row.prompt, None, row.max_new_tokens))
+        elif isinstance(row.prompt, list):
+            samples.append(sample_of(row, (), row.prompt, row.max_new_tokens))
+        else:
             raise DatasetError(f"{row.place}: has no `input_ids`; `prepare` writes them")
-        samples.append(sample_of(row, row.prompt))
     return samples
 
 
 def _as_json(sample: Sample) -> str:
-    record = {"input_ids": sample.input_ids, "reference": sample.reference}
-    optional = {"key_phrase": sample.key_phrase, "subset": sample.subset}
-    return json.dumps(record | {key: text for key, text in optional.items() if text is not None})
+    prompt = {"input_ids": sample.input_ids} if sample.input_ids else {"messages": sample.messages}
+    optional = {
+        "key_phrase": sample.key_phrase,
+        "subset": sample.subset,
+        "task": sample.task,
+        "extra": dict(sample.extra),
+        "max_new_tokens": sample.max_new_tokens,
+        "ignore_eos": sample.ignore_eos,
+    }
+    filled = {key: value for key, value in optional.items() if value}
+    return json.dumps({**prompt, "reference": sample.reference, **filled}, default=str)

@@ -4,25 +4,37 @@ from collections.abc import Callable
 from functools import partial
 
 from dataset.errors import DatasetError
-from dataset.row import Message, Prompt
+from dataset.row import Message, Written
 from dataset.template import encode_prompt
 from dataset.tokenizer import Tokenizer
 
 
-def truncate(prompt: Prompt, tokenizer: Tokenizer, limit: int) -> tuple[int, ...]:
-    """At most `limit` ids: the prompt, less the end of what the user wrote."""
+def truncate(
+    prompt: Written, tokenizer: Tokenizer, limit: int, closing: str, chat_template: bool
+) -> Written:
+    """A prompt of at most `limit` tokens: it loses the end of the user's text, before `closing`."""
     if isinstance(prompt, tuple):
         return _cut_ids(prompt, tokenizer, limit)
 
     # Token counts do not add up across a cut, so each candidate is templated and counted whole.
-    def fits(candidate: Prompt) -> bool:
-        return len(encode_prompt(candidate, tokenizer)) <= limit
+    def count(candidate: Written) -> int:
+        return len(encode_prompt(candidate, tokenizer, chat_template=chat_template))
 
-    shorter = _cut_text(prompt, fits) if isinstance(prompt, str) else _cut_messages(prompt, fits)
-    ids = encode_prompt(shorter, tokenizer)
-    if len(ids) > limit:
-        raise _too_long_anyway(len(ids), limit)
-    return ids
+    def fits(candidate: Written) -> bool:
+        return count(candidate) <= limit
+
+    shorter: Written
+    if isinstance(prompt, str):
+        shorter = _cut_before(closing, prompt, fits)
+    else:
+        shorter = _cut_messages(prompt, closing, fits)
+    if not fits(shorter):
+        raise _too_long_anyway(count(shorter), limit)
+    return shorter
+
+
+def _cut_before(closing: str, text: str, fits: Callable[[str], bool]) -> str:
+    return _cut_text(text.removesuffix(closing), lambda start: fits(start + closing)) + closing
 
 
 def _cut_text(text: str, fits: Callable[[str], bool]) -> str:
@@ -38,7 +50,9 @@ def _cut_text(text: str, fits: Callable[[str], bool]) -> str:
     return text[:fitting]
 
 
-def _cut_messages(messages: list[Message], fits: Callable[[Prompt], bool]) -> list[Message]:
+def _cut_messages(
+    messages: list[Message], closing: str, fits: Callable[[Written], bool]
+) -> list[Message]:
     def with_content(turn: int, content: str) -> list[Message]:
         return [*messages[:turn], {**messages[turn], "content": content}, *messages[turn + 1 :]]
 
@@ -47,7 +61,7 @@ def _cut_messages(messages: list[Message], fits: Callable[[Prompt], bool]) -> li
 
     user_turns = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
     for turn in sorted(user_turns, key=lambda turn: -len(messages[turn]["content"])):
-        content = _cut_text(messages[turn]["content"], partial(fits_with, turn))
+        content = _cut_before(closing, messages[turn]["content"], partial(fits_with, turn))
         messages = with_content(turn, content)
         if fits(messages):
             break

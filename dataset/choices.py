@@ -1,0 +1,93 @@
+"""Multiple-choice questions: their options, and the letter of the right one."""
+
+import hashlib
+from dataclasses import dataclass
+from string import ascii_uppercase as LETTERS
+
+from dataset import names
+from dataset.columns import Columns, is_empty, is_scalar
+
+_WRONG_ANSWERS = tuple(f"incorrect answer {number}" for number in (1, 2, 3))
+_MOST_OPTIONS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    options: list[str]
+    letter: str | None
+    task: str
+
+    @property
+    def listing(self) -> str:
+        return "\n".join(f"{LETTERS[at]}) {option}" for at, option in enumerate(self.options))
+
+
+def read_choices(columns: Columns, answer_column: str | None) -> Choices | None:
+    if answer_column and len(columns.filled(_WRONG_ANSWERS)) == len(_WRONG_ANSWERS):
+        return _shuffled(columns, answer_column)
+    options, labels = _options(columns)
+    if len(options) < 2:
+        return None
+    if len(options) > _MOST_OPTIONS:
+        columns.fail(
+            f"has {len(options)} options, and the scorers know A to J. "
+            "To send the question alone, name it with --prompt-column"
+        )
+    at = _right_option(columns, answer_column, options, labels)
+    # MMLU-Pro, which calls them `options`, has one rule for all rows, however few they list.
+    task = "mmlu_pro" if len(options) > 4 or columns.has("options") else "choice"
+    return Choices(options, None if at is None else LETTERS[at], task)
+
+
+def _shuffled(columns: Columns, answer_column: str) -> Choices:
+    """GPQA gives the right answer first, so the options need an order that does not tell."""
+    texts = [(columns.text(column) or "").strip() for column in (answer_column, *_WRONG_ANSWERS)]
+    order = sorted(range(4), key=lambda at: hashlib.sha256(f"{at}{texts}".encode()).digest())
+    return Choices([texts[at] for at in order], LETTERS[order.index(0)], "choice")
+
+
+def _options(columns: Columns) -> tuple[list[str], list[str]]:
+    """Their texts, and the labels that the file gives them, if it does."""
+    for column in columns.filled(names.CHOICES):
+        match columns.nested(column):
+            case {"text": list(options), "label": list(labels)}:
+                pass
+            case list(options):
+                labels = []
+            case dict(labelled) if all(len(str(label)) == 1 for label in labelled):
+                options, labels = list(labelled.values()), list(labelled)
+            case str(typed) if not columns.present(names.OWN_PROMPTS):
+                columns.fail(f'`{column}` must be a list such as ["a", "b"], not {typed!r:.60}')
+            case _:
+                continue
+        if all(map(is_scalar, options)):
+            texts = [columns.as_text(option, column) or "" for option in options]
+            return texts, list(map(str, labels))
+    for prefix in ("", "option ", "choice "):
+        lettered = [prefix + letter for letter in LETTERS[:_MOST_OPTIONS]]
+        filled = columns.filled(lettered)
+        if len(filled) > 1 and filled == lettered[: len(filled)] and (prefix or columns.has("C")):
+            return [columns.first_text([column]) or "" for column in filled], []
+    return [], []
+
+
+def _right_option(
+    columns: Columns, column: str | None, options: list[str], labels: list[str]
+) -> int | None:
+    if column is None or is_empty(columns.get(column)):
+        index = columns.length("answer_index")
+        return index if index is not None and index < len(options) else None
+    typed = (columns.text(column) or "").strip()
+    letters, texts = list(LETTERS[: len(options)]), [option.strip() for option in options]
+    for known in (labels[: len(options)], letters):
+        if typed in known:
+            return known.index(typed)
+    readings = {texts.index(typed)} if typed in texts else set()
+    if typed in map(str, range(len(options))):
+        readings = {int(typed)} if type(columns.get(column)) is int else readings | {int(typed)}
+    if not readings and (letter := typed.strip("().").upper()) in letters:
+        readings = {letters.index(letter)}
+    if len(readings) == 1:
+        return readings.pop()
+    doubt = "could be an option's text or its number" if readings else "is none of the options"
+    columns.fail(f"`{column}` is {typed!r:.40}, which {doubt}; write a letter, A to {letters[-1]}")

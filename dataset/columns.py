@@ -1,0 +1,120 @@
+"""Look at one record's columns, and complain of them by file and line."""
+
+import ast
+import json
+import math
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dataset import limits
+from dataset.errors import DatasetError
+from dataset.formats.records import SURROGATE, Record, fold
+from dataset.formats.unpickler import Call
+
+_LONGEST_PYTHON_LIST = 2**20
+
+
+class Columns:
+    """A record whose keys are found whatever their case and separators."""
+
+    def __init__(self, record: Record, path: Path, line: int, row: int | None = None) -> None:
+        self.record, self.path, self.line = record, path, line
+        self._row = row
+        self._keys: dict[str, list[str]] = {}
+        for key in record:
+            self._keys.setdefault(fold(key), []).append(key)
+
+    def inner(self, record: Record) -> "Columns":
+        return Columns(record, self.path, self.line, self._row)
+
+    @property
+    def listing(self) -> str:
+        return f"its columns are {list(self.record)!r:.300}"
+
+    def fail(self, complaint: str) -> NoReturn:
+        row = f"row {self._row}: " if self._row else ""
+        raise DatasetError(f"{self.path}:{self.line}: {row}{complaint}")
+
+    def has(self, column: str) -> bool:
+        return fold(column) in self._keys
+
+    def present(self, columns: Iterable[str]) -> list[str]:
+        return [column for column in columns if self.has(column)]
+
+    def filled(self, columns: Iterable[str]) -> list[str]:
+        return [column for column in self.present(columns) if not is_empty(self.get(column))]
+
+    def get(self, column: str) -> Any:
+        keys = [column] if column in self.record else self._keys.get(fold(column), [])
+        if len(keys) > 1:
+            self.fail(f"both {keys[0]!r} and {keys[1]!r} could be `{column}`; rename one")
+        return self.record[keys[0]] if keys else None
+
+    def nested(self, column: str) -> Any:
+        """The value, or the list or object that it spells, as a CSV cell has to."""
+        value = self.get(column)
+        if isinstance(value, str) and (typed := value.strip()).startswith(("[", "{")):
+            return _spelled_by(typed)
+        return value
+
+    def text(self, column: str) -> str | None:
+        return self.as_text(self.get(column), column)
+
+    def first_text(self, columns: Iterable[str]) -> str | None:
+        """Of columns that nobody asked for, so one that holds something else is passed over."""
+        usable = (column for column in self.filled(columns) if is_scalar(self.get(column)))
+        return next(map(self.text, usable), None)
+
+    def as_text(self, value: Any, column: str) -> str | None:
+        if is_empty(value):
+            return None
+        if not is_scalar(value):
+            self.fail(f"`{column}` must be text or a number, not {value!r:.60}")
+        if isinstance(value, bytes):
+            value = value.decode(errors="surrogateescape")
+        text = json.dumps(value) if isinstance(value, bool) else str(value)
+        self.check_encodable(text, column)
+        return text
+
+    def length(self, column: str, least: int = 0) -> int | None:
+        typed = self.text(column)
+        if typed is None:
+            return None
+        with suppress(ValueError):
+            # 1.000 is a thousand in much of the world.
+            number = int(typed.strip().removesuffix(".0").removesuffix(".00"))
+            if least <= number <= limits.STATED_TOKENS:
+                return number
+        self.fail(
+            f"`{column}` must be a whole number from {least} to {limits.STATED_TOKENS}, "
+            f"in digits alone, not {typed!r:.40}"
+        )
+
+    def check_encodable(self, text: str, column: str) -> None:
+        if not text.isascii() and (half := SURROGATE.search(text)):
+            self.fail(f"`{column}` holds {half[0]!a}, half of a surrogate pair; remove it")
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def is_scalar(value: Any) -> bool:
+    return not isinstance(value, list | dict | range | set | frozenset | Call)
+
+
+def _spelled_by(typed: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(typed)
+    # pandas writes Python's spelling. numpy's has no commas, and would read as one joined string.
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(typed) if len(typed) < _LONGEST_PYTHON_LIST else None
+        if repr(value) == typed:
+            return value
+    return typed

@@ -1,0 +1,82 @@
+"""Prompts of an exact number of tokens, made of random words."""
+
+import random
+import re
+from pathlib import Path
+
+from dataset import limits
+from dataset.errors import DatasetError
+from dataset.row import Filler, Row
+from dataset.template import encode_prompt
+from dataset.tokenizer import Tokenizer
+
+BLOCK_TOKENS = 512
+_MOST_WORDS = 4096
+_WORD_TOKEN = re.compile("[ Ġ▁]?([a-z]{2,})")
+
+
+def synthetic_rows(
+    count: int, input_tokens: int, *, output_tokens: int | None = None, seed: int = 0
+) -> list[Row]:
+    """`input_tokens` includes the chat template. With `output_tokens`, no reply stops early."""
+    if not 1 <= count <= limits.ROWS:
+        raise DatasetError(f"the number of samples must be from 1 to {limits.ROWS}, not {count}")
+    for length in (input_tokens, 1 if output_tokens is None else output_tokens):
+        if not 1 <= length <= limits.STATED_TOKENS:
+            raise DatasetError(f"a length must be from 1 to {limits.STATED_TOKENS}, not {length}")
+    return [
+        Row(
+            prompt=Filler(input_tokens, f"{seed} {line}"),
+            max_new_tokens=output_tokens,
+            ignore_eos=output_tokens is not None,
+            path=Path("synthetic"),
+            line=line,
+        )
+        for line in range(1, count + 1)
+    ]
+
+
+class FillerWriter:
+    """Uses only words that are one token, so a server that is sent the text counts the same."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._words = _one_token_words(tokenizer)
+        self._ids = list(self._words)
+        # The first word has no space in front of it, so it is counted with the template.
+        self._lead = "Continue:"
+        bare = encode_prompt(self._lead, tokenizer)
+        probe = self._ids[:64]
+        filled = encode_prompt(self._text(probe), tokenizer)
+        cut = next((at for at, id_ in enumerate(bare) if filled[at : at + 1] != (id_,)), len(bare))
+        self._opening, self._closing = bare[:cut], bare[cut:]
+        if len(probe) < 2 or filled != (*self._opening, *probe, *self._closing):
+            raise DatasetError(
+                f"`{tokenizer.name_or_path}` has no words that are one token each, to make a "
+                "prompt of an exact length from; use a data set of text"
+            )
+
+    def write(self, filler: Filler) -> tuple[tuple[int, ...], str | None]:
+        """The ids, and the user's text in them: None if the template alone would be too long."""
+        ids: list[int] = []
+        for block in filler.blocks[: filler.tokens // BLOCK_TOKENS + 1]:
+            ids += random.Random(f"block {block}").choices(self._ids, k=BLOCK_TOKENS)
+        ids += random.Random(filler.seed).choices(self._ids, k=max(filler.tokens - len(ids), 0))
+        words = ids[len(self._opening) : max(filler.tokens - len(self._closing), 0)]
+        if not words:
+            return tuple(ids[: filler.tokens]), None
+        return (*self._opening, *words, *self._closing), self._text(words)
+
+    def _text(self, ids: list[int]) -> str:
+        return self._lead + "".join(map(self._words.__getitem__, ids))
+
+
+def _one_token_words(tokenizer: Tokenizer) -> dict[int, str]:
+    """The first of the vocabulary, which are the commonest, each with the space before it."""
+    vocabulary = sorted(tokenizer.get_vocab().items(), key=lambda item: item[1])
+    matches = (_WORD_TOKEN.fullmatch(token) for token, _ in vocabulary)
+    words = list(dict.fromkeys(f" {match[1]}" for match in matches if match))[:_MOST_WORDS]
+    if not words:
+        return {}
+    lead = tokenizer.encode("a", add_special_tokens=False)
+    encoded = tokenizer([f"a{word}" for word in words], add_special_tokens=False)["input_ids"]
+    return {ids[-1]: word for word, ids in zip(words, encoded, strict=True) if ids[:-1] == lead}

@@ -1,0 +1,1 @@
+"""File formats. Each reader yields records, and knows nothing of what their columns mean."""

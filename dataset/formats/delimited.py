@@ -1,0 +1,92 @@
+"""CSV and TSV. Every cell stays the text that was typed."""
+
+import csv
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from dataset import limits
+from dataset.errors import DatasetError
+from dataset.formats.records import Records, check_unique, fold
+from dataset.formats.text import Text
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\uffff"
+_LINES_ABOVE_HEADER = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    def names_any(self, columns: Collection[str]) -> bool:
+        return any(fold(cell) in columns for cell in self.cells)
+
+
+def find_header(text: Text, columns: Collection[str]) -> Header | None:
+    """The first line that names one of the folded `columns`, or else the first of the widest."""
+    numbered = enumerate(text.head.split("\n"), start=1)
+    filled = ((number, line) for number, line in numbered if line.strip(f' "{_DELIMITERS}'))
+    lines = [_as_header(*line, columns) for line in islice(filled, _LINES_ABOVE_HEADER)]
+    for header, below in zip(lines, [*lines[1:], None], strict=False):
+        is_title = header.width == 1 and below and below.width > 1 and below.names_any(columns)
+        if header.names_any(columns) and not is_title:
+            return header
+    return max(lines, key=lambda header: header.width, default=None)
+
+
+def _as_header(number: int, line: str, columns: Collection[str]) -> Header:
+    readings = [Header(number, _NO_DELIMITER, [line])]
+    for delimiter in _NO_DELIMITER + _DELIMITERS:
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            readings.append(Header(number, delimiter, cells))
+    return max(readings, key=lambda header: (header.names_any(columns), len(header.cells)))
+
+
+def read_table(text: Text, header: Header) -> Records:
+    names = [cell.strip() for cell in header.cells]
+    while not names[-1] and len(names) > 1:
+        names.pop()
+    try:
+        check_unique(filter(None, names))
+    except ValueError as error:
+        raise DatasetError(f"{text.path}:{header.line}: {error}") from error
+    for line, cells in _rows(text, header):
+        if not "".join(cells).strip() or [cell.strip() for cell in cells[: len(names)]] == names:
+            continue
+        if "".join(cells[len(names) :]).strip():
+            raise DatasetError(
+                f"{text.path}:{line}: has {len(cells)} cells, but the header on line "
+                f"{header.line} names {len(names)}; put a cell that holds {header.delimiter!r} "
+                "in double quotes"
+            )
+        cells += [""] * (len(names) - len(cells))
+        yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _rows(text: Text, header: Header) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(limits.ROW_CHARACTERS)
+    lines = text.lines()
+    *_, typed_header = islice(lines, header.line)
+    is_spaced = f"{header.delimiter} " in typed_header
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise limits.too_long(f"{text.path}:{line}") from error
+        raise DatasetError(
+            f"{text.path}:{line}: a cell starts with a double quote but does not end with one; "
+            'put the whole cell in double quotes, and write each one inside it as ""'
+        ) from error

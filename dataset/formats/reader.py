@@ -1,0 +1,115 @@
+"""Open a data file, tell its format and read it."""
+
+import gzip
+import io
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from dataset import limits
+from dataset.errors import DatasetError
+from dataset.files import FORMATS, unreadable
+from dataset.formats.delimited import find_header, read_table
+from dataset.formats.json_values import read_json
+from dataset.formats.parquet import read_parquet
+from dataset.formats.pickled import read_pickle
+from dataset.formats.records import Records, fold
+from dataset.formats.text import Text, read_plain_text
+from dataset.names import USUAL_COLUMNS
+
+_GZIP = b"\x1f\x8b"
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_STARTS_AS_JSON = re.compile(r'[\s\ufeff]*(\{\s*"|\[\s*[{"])')
+_NOT_DATA = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip or Excel file; unpack it, or save it as CSV",
+    rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY": "compressed, but not with gzip; unpack it",
+    rb"(?s).{257}ustar[\0 ]": "a tar archive; unpack it",
+    rb"ARROW1|\xff\xff\xff\xff": "an Arrow file; save it as Parquet",
+    rb"\x93NUMPY|%PDF-": f"not a data set, which is {FORMATS}",
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
+    rb"(?i)\s*<(!doctype html|html[ >])": "a web page; download the data file itself",
+}
+
+
+def read_records(path: Path, columns: Collection[str] = ()) -> Records:
+    """Reads no further than the caller asks. `columns` help to find the header of a CSV file."""
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size > limits.FILE_BYTES:
+                raise limits.too_large(path)
+            for number, found in enumerate(_read(file, path, columns), start=1):
+                if number > limits.ROWS:
+                    raise limits.too_many_rows(path)
+                yield found
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise DatasetError(
+            f"{path}: the gzip file is damaged or cut short; save or download it again"
+        ) from error
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _read(stored: io.BufferedReader, path: Path, columns: Collection[str]) -> Records:
+    is_gzip = stored.peek(2).startswith(_GZIP)
+    file = io.BufferedReader(_Bounded(gzip.GzipFile(fileobj=stored) if is_gzip else stored, path))
+    start, suffix = file.peek(512)[:512], Path(path.name.lower().removesuffix(".gz")).suffix
+    for magic, complaint in _NOT_DATA.items():
+        if re.match(magic, start):
+            raise DatasetError(f"{path}: is {complaint}")
+    if start.startswith(b"PAR1") and stored.seekable() and not is_gzip:
+        yield from read_parquet(stored, path)
+    elif start.startswith(b"PAR1"):
+        with tempfile.TemporaryFile() as unpacked:  # Parquet is read from its end
+            shutil.copyfileobj(file, unpacked)
+            yield from read_parquet(unpacked, path)
+    elif _PICKLE.match(start) or (suffix in (".pkl", ".pickle") and not start.startswith(b"{")):
+        yield from read_pickle(file, path)
+    else:
+        yield from _read_text(Text(file, path), suffix, USUAL_COLUMNS | set(map(fold, columns)))
+
+
+def _read_text(text: Text, suffix: str, columns: Collection[str]) -> Records:
+    if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text.head):
+        return read_json(text)
+    if suffix == ".parquet":
+        raise DatasetError(f"{text.path}: is not a Parquet file; save or download it again")
+    header = find_header(text, columns)
+    if header and suffix in (".csv", ".tsv"):
+        return read_table(text, header)
+    if header and header.names_any(columns) and suffix != ".txt":
+        return read_table(text, header)
+    # Spreadsheets save tab-separated tables as .txt.
+    if header and header.names_any(columns) and header.width > 1 and _is_tight(header.cells):
+        return read_table(text, header)
+    if suffix in ("", ".txt", ".text", ".csv", ".tsv"):
+        return read_plain_text(text)
+    raise DatasetError(
+        f"{text.path}: cannot tell its format; a data set is {FORMATS}. "
+        "Name it .txt if each line is a prompt, or .csv if it is a table"
+    )
+
+
+def _is_tight(cells: list[str]) -> bool:
+    """Names of columns, rather than a sentence with a comma in it."""
+    return all(re.fullmatch(r"([\w-]+( [\w-]+)?)?", cell) for cell in cells)
+
+
+class _Bounded(io.RawIOBase):
+    """Stops a small gzip file, or a pipe, from giving without end."""
+
+    def __init__(self, source: io.BufferedIOBase, path: Path) -> None:
+        self._source, self._path, self._count = source, path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._source.readinto(buffer)
+        self._count += count
+        if self._count > limits.FILE_BYTES:
+            raise limits.too_large(self._path)
+        return count

@@ -1,0 +1,44 @@
+"""What every reader yields."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from dataset import limits
+
+Record = dict[str, Any]
+Records = Iterator[tuple[int, Record]]
+"""Each with the line that it starts on, or with its number where there are no lines."""
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTAINERS = {list, dict}
+
+
+@lru_cache(maxsize=4096)
+def fold(column: str) -> str:
+    """A column's name, whatever its case and separators."""
+    return re.sub(r"[\s_\-\ufeff\u200b]", "", column).casefold()
+
+
+def check_unique(names: Iterable[str]) -> None:
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise ValueError(f"has the column {name!r} twice; keep one")
+
+
+def check_nesting(record: Record, place: str) -> None:
+    level: list[Any] = [record]
+    for _ in range(limits.NESTING):
+        groups = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [
+            item
+            for group in groups
+            if not _CONTAINERS.isdisjoint(map(type, group))
+            for item in group
+            if type(item) in _CONTAINERS
+        ]
+        if not level:
+            return
+    raise limits.too_deep(place)

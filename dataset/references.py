@@ -1,0 +1,58 @@
+"""Find what a record's reply is scored against."""
+
+import json
+from typing import Any
+
+from dataset import names
+from dataset.columns import Columns, is_empty, is_scalar
+from dataset.formats.records import fold
+
+
+def usual_reference_columns(columns: Columns, prompt_column: str) -> list[str]:
+    """The one column that holds the reference; none; or two that disagree."""
+    for group in names.REFERENCES:
+        present = [
+            column for column in columns.present(group) if fold(column) != fold(prompt_column)
+        ]
+        if present == ["reference"]:
+            return present
+        if usable := [column for column in present if _is_usable(_unwrapped(columns.get(column)))]:
+            first, *others = columns.filled(usable) or usable[:1]
+            rivals = [other for other in others if columns.get(other) != columns.get(first)]
+            return [first, *rivals[:1]]
+    return []
+
+
+def read_references(columns: Columns, column: str, prompt_column: str) -> list[str]:
+    """Every answer that counts as right."""
+    prompt = fold(prompt_column)
+    is_listed = prompt in ("turns", "source") and isinstance(columns.nested(prompt), list)
+    value = _unwrapped(columns.nested(column) if is_listed else columns.get(column))
+    if prompt == "turns" and isinstance(value, list) and value:
+        value = value[0]  # there is one for each turn, and only the first turn is sent
+    texts = (
+        columns.as_text(item, column) for item in (value if isinstance(value, list) else [value])
+    )
+    return [text for text in texts if text is not None]
+
+
+def scoring_columns(columns: Columns) -> dict[str, Any]:
+    """What scorers need beside the reference, as JSON values."""
+    wanted = columns.filled(names.FOR_SCORING)
+    if columns.has("public_test_cases"):
+        wanted += columns.filled(["metadata"])
+    found = {column: columns.get(column) for column in wanted}
+    if isinstance(prepared := columns.record.get("extra"), dict):
+        found |= prepared
+    plain: dict[str, Any] = json.loads(json.dumps(found, default=str)) if found else {}
+    return plain
+
+
+def _unwrapped(value: Any) -> Any:
+    """SQuAD keeps its answers as `{"text": [...], "answer_start": [...]}`."""
+    return value["text"] if isinstance(value, dict) and "text" in value else value
+
+
+def _is_usable(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return all(is_empty(item) or is_scalar(item) for item in items)

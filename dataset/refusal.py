@@ -1,0 +1,69 @@
+"""Say which prompts are too long, and what would make them fit."""
+
+from dataclasses import dataclass
+
+from dataset.budget import LengthBudget
+
+_ROWS_NAMED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class TooLong:
+    place: str
+    tokens: int
+    budget: LengthBudget
+    """The row's own."""
+
+    @property
+    def context_needed(self) -> int:
+        return self.budget.context_needed(self.tokens)
+
+
+def refusal(too_long: list[TooLong], total: int) -> str:
+    limits = {row.budget.prompt_limit for row in too_long}
+    limit = f"of {min(limits):,} tokens" if len(limits) == 1 else "that their replies leave"
+    lines = [
+        f"{len(too_long):,} of {total:,} prompts {'is' if len(too_long) == 1 else 'are'} over "
+        f"the limit {limit}, chat template included:",
+        *(f"  {row.place}: {row.tokens:,} tokens" for row in too_long[:_ROWS_NAMED]),
+    ]
+    if len(too_long) > _ROWS_NAMED:
+        lines.append(f"  and {len(too_long) - _ROWS_NAMED:,} more")
+    worst = max(too_long, key=lambda row: row.context_needed)
+    lines.append(_arithmetic(worst))
+    lines.append(_advice(worst, max(row.tokens for row in too_long)))
+    if len(too_long) < total:
+        lines.append("Or use --overlong truncate to shorten them, or --overlong skip to drop them.")
+    elif min(limits) > 0:
+        lines.append("Or use --overlong truncate to shorten them; --overlong skip leaves none.")
+    return "\n".join(lines)
+
+
+def _arithmetic(worst: TooLong) -> str:
+    budget = worst.budget
+    reserved = f" + {budget.reserved_slots} reserved" if budget.reserved_slots else ""
+    have = f"; it is {budget.context_length}" if budget.context_length else ""
+    return (
+        f"The longest needs a context length of {worst.context_needed} "
+        f"({worst.tokens} prompt + {budget.max_new_tokens} new{reserved}){have}."
+    )
+
+
+def _advice(worst: TooLong, longest: int) -> str:
+    budget, needed = worst.budget, worst.context_needed
+    context, most = budget.context_length, budget.model_context_length
+    flags = [f"--max-input-tokens {longest}"] if longest > budget.max_input_tokens else []
+
+    def room_in(context_length: int) -> int:
+        return context_length - longest - budget.reserved_slots
+
+    if most is not None and needed > most:
+        if room_in(most) < 2:
+            return f"The model's context holds {most} at most, so use a model with a longer one."
+        if context is not None and context < most:
+            flags.append(f"{budget.context_flag} {most}")
+        flags.append(f"--max-new-tokens {room_in(most)}, as the model holds {most} at most")
+    elif context is not None and needed > context:
+        otherwise = f" (or --max-new-tokens {room_in(context)})" if room_in(context) > 1 else ""
+        flags.append(f"{budget.context_flag} {needed}{otherwise}")
+    return f"To send every prompt whole, use {' and '.join(flags)}."
