@@ -1,0 +1,1 @@
+"""Score generated code by running it. No imports: the warden of each program loads this."""

@@ -1,0 +1,43 @@
+"""What the scorer asks of the warden, and what it gets back."""
+
+from dataclasses import dataclass, field
+
+MIB = 1 << 20
+
+TIME_LIMIT = "time limit"
+MEMORY_LIMIT = "memory limit"
+OUTPUT_LIMIT = "output limit"
+PROCESS_LIMIT = "process limit"
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    memory_bytes: int = 4096 * MIB
+    output_bytes: int = 64 * MIB
+    file_bytes: int = 256 * MIB
+    processes: int = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One command. The steps of a job share a folder."""
+
+    command: list[str]
+    seconds: float
+    laps: int = 0
+    """How often it may restart its clock, by writing a line to the descriptor `$REPORT_FD`."""
+    go_on_after: tuple[int, ...] = (0,)
+    """The exit statuses after which the next step runs."""
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    status: int
+    """The exit status, or minus the signal."""
+    exceeded: str | None
+    """The limit at which it was stopped."""
+    output: str
+    """The end of its standard output and error."""
+    report: str
+    """The last line that it wrote to `$REPORT_FD`."""

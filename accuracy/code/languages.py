@@ -1,0 +1,131 @@
+"""How a program in each language is built and run."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from accuracy.code.job import Outcome, Step
+from accuracy.code.problem import PASSED
+from accuracy.code.sandbox import Sandbox
+from accuracy.errors import ScoringError
+
+Manner = Literal["whole", "call", "stdin", "script"]
+
+COMPILE_SECONDS = 100
+CLEAN_TYPESCRIPT = "tsc found no error, which the official runner takes for failure"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Toolchain:
+    source: str
+    build: str = ""
+    run: str
+    trial: str
+    """A program that needs what MBXP's tests need, and passes."""
+    remedy: str
+
+    def missing_commands(self) -> list[str]:
+        names = [command.split()[0] for command in (self.build, self.run) if command]
+        return [name for name in names if not name.startswith("./") and not shutil.which(name)]
+
+
+TOOLCHAINS = {
+    "cpp": Toolchain(
+        source="main.cpp",
+        build="g++ main.cpp -o main",
+        run="./main",
+        trial="#include <bits/stdc++.h>\nint main() {}",
+        remedy="install GNU C++ (apt install g++)",
+    ),
+    "javascript": Toolchain(
+        source="main.js",
+        run="node main.js",
+        trial="require('lodash').isEqual(1, 1)",
+        remedy="install Node.js and lodash (apt install nodejs node-lodash), or set NODE_PATH",
+    ),
+    "php": Toolchain(
+        source="main.php",
+        run="php main.php",
+        trial="<?php mb_strlen('a');",
+        remedy="install PHP with mbstring (apt install php-cli php-mbstring)",
+    ),
+    "ruby": Toolchain(
+        source="main.rb",
+        run="ruby main.rb",
+        trial="require 'set'",
+        remedy="install Ruby (apt install ruby)",
+    ),
+    "typescript": Toolchain(
+        source="main.ts",
+        build="tsc main.ts --target es5 --lib es2016",
+        run="node main.js",
+        trial="import * as assert from 'assert'\nassert.deepEqual(1, 1)",
+        remedy="install Node.js and TypeScript 4 or 5 (apt install nodejs node-typescript)",
+    ),
+}
+
+
+def run_program(sandbox: Sandbox, language: str, program: str, seconds: float) -> str:
+    """`PASSED` if a program that holds its own tests ends well, or else why not."""
+    if language == "python":
+        return run_python(sandbox, "whole", program, seconds)
+    toolchain = TOOLCHAINS[language]
+    steps = [Step(toolchain.run.split(), seconds, environment={"NODE_PATH": _node_path()})]
+    if toolchain.build:
+        # tsc's 2 means that it wrote the program in spite of errors, such as untyped imports.
+        built = (0, 2) if language == "typescript" else (0,)
+        steps.insert(0, Step(toolchain.build.split(), COMPILE_SECONDS, go_on_after=built))
+    outcomes = sandbox.run({toolchain.source: program}, steps)
+    if len(outcomes) < len(steps):
+        return f"not compiled: {_failure(outcomes[-1])}"
+    if outcomes[-1].exceeded or outcomes[-1].status:
+        return _failure(outcomes[-1])
+    return CLEAN_TYPESCRIPT if language == "typescript" and outcomes[0].status == 0 else PASSED
+
+
+def run_python(
+    sandbox: Sandbox,
+    manner: Manner,
+    code: str,
+    seconds: float,
+    cases: Sequence[tuple[str, str]] = (),
+    fn_name: str | None = None,
+) -> str:
+    """`PASSED`, or why not. `driver.py` has the manners. Each case gets `seconds`."""
+    task = {"manner": manner, "code": code, "cases": cases, "fn_name": fn_name}
+    files = {"task.json": json.dumps(task | {"output_limit": sandbox.limits.output_bytes})}
+    command = [sys.executable, "-B", "-P", str(Path(__file__).with_name("driver.py"))]
+    (outcome,) = sandbox.run(files, [Step(command, seconds, laps=len(cases) + 1)])
+    if outcome.status > 0 and not outcome.report:
+        raise ScoringError(f"Python did not start for generated code: {_failure(outcome)}")
+    try:
+        test, reason = json.loads(outcome.report)
+    except (ValueError, TypeError, RecursionError):
+        test, reason = 0, None
+    if outcome.exceeded or not isinstance(reason, str):
+        reason = _failure(outcome) if outcome.exceeded or outcome.status else "left early"
+    return f"{reason} on test {test}" if test and reason != PASSED else reason
+
+
+def _failure(outcome: Outcome) -> str:
+    if outcome.exceeded:
+        return outcome.exceeded
+    status = outcome.status
+    ending = f"exit status {status}" if status >= 0 else signal.strsignal(-status) or "killed"
+    lines = [line.strip() for line in outcome.output.splitlines()]
+    telling = [line for line in lines if "error:" in line.lower()] or lines[-1:]
+    return f"{ending}: {telling[0][:200]}" if telling else ending
+
+
+def _node_path() -> str:
+    """Where `npm install -g` and apt put lodash. Node does not look there by itself."""
+    prefix = Path(shutil.which("node") or "/usr/bin/node").resolve().parent.parent
+    given = [Path(each).absolute() for each in os.getenv("NODE_PATH", "").split(os.pathsep) if each]
+    usual = [prefix / "lib/node_modules", "/usr/local/lib/node_modules", "/usr/share/nodejs"]
+    return os.pathsep.join(map(str, [*given, *usual]))

@@ -1,0 +1,103 @@
+"""Run commands under limits, in a folder of their own, as isolated as the host allows."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from accuracy.code.job import Limits, Outcome, Step
+from accuracy.errors import ScoringError
+
+# What it takes to find a toolchain. The rest of the environment may hold secrets.
+_INHERITED = ("HOME", "LD_LIBRARY_PATH", "PATH", "PYTHONHOME", "PYTHONPATH")
+_FIXED = {
+    "LC_ALL": "C.UTF-8",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "TZ": "UTC",
+}
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sandbox:
+    """A protection that is on is never dropped: if the host refuses it, nothing runs."""
+
+    namespaces: bool
+    socket_filter: bool
+    limits: Limits = field(default_factory=Limits)
+
+    def run(self, files: Mapping[str, str], steps: Sequence[Step]) -> list[Outcome]:
+        """The outcome of each step that was reached."""
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        steps = [replace(step, environment=inherited | _FIXED | step.environment) for step in steps]
+        job = {"files": files, "steps": [asdict(step) for step in steps], "parent": os.getpid()}
+        request = json.dumps(job | asdict(self)).encode()
+        for _ in range(_ATTEMPTS):
+            outcomes = _ask_warden(request)
+            # A kill that is not ours is the kernel's, when other work has used up the memory.
+            if outcomes[-1].exceeded or outcomes[-1].status != -signal.SIGKILL:
+                break
+        return outcomes
+
+
+@cache
+def best_sandbox() -> Sandbox:
+    """The strongest one in which this host can start Python. Warns of what it lacks."""
+    if os.name != "posix":
+        raise ScoringError("generated code cannot be run on this system; score it on Linux")
+    stronger = (
+        Sandbox(namespaces=namespaces, socket_filter=socket_filter)
+        for namespaces, socket_filter in ((True, True), (True, False), (False, True))
+    )
+    sandbox = next(filter(_works, stronger), Sandbox(namespaces=False, socket_filter=False))
+    if not sandbox.namespaces:
+        network = "" if sandbox.socket_filter else " use the network,"
+        print(
+            f"warning: this host allows no namespaces, so generated code can{network} change "
+            "your files and signal your processes; see docs/code-execution.md",
+            file=sys.stderr,
+        )
+    return sandbox
+
+
+def _works(sandbox: Sandbox) -> bool:
+    try:
+        return sandbox.run({}, [Step([sys.executable, "-c", ""], seconds=20)])[0].status == 0
+    except ScoringError:
+        return False
+
+
+def _ask_warden(request: bytes) -> list[Outcome]:
+    try:
+        warden = subprocess.Popen(
+            [sys.executable, "-m", "accuracy.code.warden"],
+            cwd=Path(__file__).parents[2],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # It has to outlive a kill of our group, to clear up.
+        )
+    except OSError as error:
+        raise _could_not_run(str(error)) from error
+    with warden:
+        try:
+            answer, complaint = warden.communicate(request)
+        finally:
+            warden.terminate()
+            warden.wait()
+    if warden.returncode:
+        last_line = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+        raise _could_not_run(last_line or f"its process ended with status {warden.returncode}")
+    return [Outcome(**fields) for fields in json.loads(answer)]
+
+
+def _could_not_run(cause: str) -> ScoringError:
+    return ScoringError(f"generated code could not be run: {cause}. Mend that and score again")
