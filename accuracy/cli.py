@@ -3,35 +3,146 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
+from accuracy.arguments import name, path, whole
 from accuracy.errors import ScoringError
-from accuracy.formats import format_score
-from accuracy.run import score_run
+from accuracy.log import DTYPES
+from accuracy.scorer import ScoringOptions
+from benchmarks import DEFAULT_BENCHMARK, ROUNDS, BenchmarkError, load_benchmark
+from dataset import DatasetError, iter_rows, resolve_dataset
+
+_ONLY_FOR_A_LOG = (
+    *("dataset_file", "benchmark", "round", "scorer", "tokenizer", "reference_column"),
+    *("samples", "max_new_tokens", "dtype", "output_dir"),
+)
+
+
+def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("scoring code").add_argument
+    add("--allow-code-execution", action="store_true", help="run the code that the model writes")
+    add("--livecodebench-tests", type=path, metavar="FILE|DIR", help="its test*.jsonl files")
+
+
+def scoring_options(args: argparse.Namespace) -> ScoringOptions:
+    return ScoringOptions(
+        allow_code_execution=args.allow_code_execution, livecodebench_tests=args.livecodebench_tests
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "run_dir",
-        type=Path,
+        nargs="?",
+        type=path,
         metavar="RUN_DIR",
         help="the folder of an accuracy run, or of a run with --mode both",
     )
+    add = parser.add_argument_group("or another harness's log").add_argument
+    add("--mlperf-accuracy-file", "--mlperf-log", "--mlperf-log-file", type=path, metavar="FILE")
+    add("--dataset-file", "--reference-data", type=name, metavar="FILE", help="what was run")
+    add("--benchmark", type=name, metavar="NAME|FILE.toml", help=f"default: {DEFAULT_BENCHMARK}")
+    add("--round", choices=ROUNDS, help="default: the newest")
+    add("--scorer", type=name, metavar="NAME", help="a task for every row, such as math500")
+    add(
+        *("--tokenizer", "--checkpoint-path", "--model-name"),
+        type=name,
+        metavar="NAME|DIR",
+        help="default: that of the benchmark's model",
+    )
+    add("--reference-column", type=name, metavar="NAME")
+    add(
+        "--samples", "--total-sample-count", type=whole(1), metavar="N", help="only the first N ran"
+    )
+    add("--max-new-tokens", type=whole(1), metavar="N", help="the run's limit, to count cut-offs")
+    add("--dtype", choices=DTYPES, help="of the token ids (default: detected)")
+    add("--output-dir", type=path, metavar="DIR", help="write accuracy.txt and each verdict here")
+    add = parser.add_argument_group("or responses as text").add_argument
+    add("--responses", type=path, metavar="IN.jsonl", help="rows of task, response and reference")
+    add("--output", type=path, metavar="OUT.jsonl", help="the same rows with their verdicts")
+    add_scoring_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        score = score_run(args.run_dir)
-    except ScoringError as error:
+        _check_form(args)
+        if args.responses:
+            return _score_responses(args)
+        return _score_log(args) if args.mlperf_accuracy_file else _score_run(args)
+    except (ScoringError, DatasetError, BenchmarkError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+
+
+def _check_form(args: argparse.Namespace) -> None:
+    if sum(map(bool, (args.run_dir, args.mlperf_accuracy_file, args.responses))) != 1:
+        raise ScoringError("give one of RUN_DIR, --mlperf-accuracy-file and --responses")
+    if bool(args.responses) != bool(args.output):
+        raise ScoringError("--responses and --output go together")
+    for flag in _ONLY_FOR_A_LOG:
+        if getattr(args, flag) is not None and not args.mlperf_accuracy_file:
+            raise ScoringError(f"--{flag.replace('_', '-')} goes only with --mlperf-accuracy-file")
+    if args.mlperf_accuracy_file and not args.dataset_file:
+        raise ScoringError("--mlperf-accuracy-file needs --dataset-file, for the references")
+
+
+def _score_run(args: argparse.Namespace) -> int:
+    from accuracy.formats import format_score
+    from accuracy.run import score_run
+
+    score = score_run(args.run_dir, scoring_options(args))
     print(format_score(score))
+    return 1 if score.problems else 0
+
+
+def _score_responses(args: argparse.Namespace) -> int:
+    from accuracy.responses import score_responses
+
+    print(score_responses(args.responses, args.output, scoring_options(args)))
+    return 0
+
+
+def _score_log(args: argparse.Namespace) -> int:
+    from accuracy.any_log import score_log
+    from accuracy.formats import format_official, format_score
+    from accuracy.questions import questions_of
+    from accuracy.saving import save_score
+    from accuracy.score import Bounds
+
+    benchmark = load_benchmark(args.benchmark or DEFAULT_BENCHMARK, args.round).for_accuracy()
+    rows = iter_rows(
+        resolve_dataset(args.dataset_file),
+        limit=args.samples,
+        prompt_column=benchmark.columns.prompt + benchmark.columns.input_ids or None,
+        reference_column=args.reference_column or benchmark.columns.reference or None,
+    )
+    scorer = args.scorer or benchmark.accuracy.scorer
+    questions = questions_of(rows, scorer, scoring_options(args))
+    is_whole = len(questions) == benchmark.samples and scorer == benchmark.accuracy.scorer
+    score = score_log(
+        args.mlperf_accuracy_file,
+        questions,
+        tokenizer=args.tokenizer or benchmark.model,
+        scorer=scorer,
+        bounds=Bounds(benchmark.accuracy_targets, benchmark.accuracy_ceilings)
+        if is_whole
+        else None,
+        dtype=args.dtype,
+        max_new_tokens=args.max_new_tokens or benchmark.max_new_tokens,
+    )
+    print(format_score(score))
+    if not is_whole:
+        print(f"  The targets are for {benchmark.name}'s own {benchmark.samples:,} samples")
+    if not args.output_dir:
+        print("  Add --output-dir for accuracy.txt and each sample's verdict")
+    print(format_official(score), end="")
+    if args.output_dir:
+        save_score(score, args.output_dir, official=score.answered == score.samples)
     return 1 if score.problems else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m accuracy", description="Score an accuracy run and write its accuracy.txt."
+        prog="python -m accuracy", description="Score replies by MLPerf's rules."
     )
     add_arguments(parser)
     try:

@@ -1,34 +1,99 @@
 """A score as text: for the terminal, and for MLPerf's submission checker."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 
-from accuracy.metrics import SCORE_NAMES
+from accuracy.estimates import Estimate
+from accuracy.rouge import ROUGE_NAMES
+from accuracy.run_files import SCORES
 from accuracy.score import Score
 
+_SAMPLES_NAMED = 5
+_SUBSETS_SHOWN = 30
 
-def format_official(metrics: Mapping[str, float]) -> str:
+
+def format_official(score: Score) -> str:
     """accuracy.txt. The checker looks for `'name': digits`, so this is Python and not JSON."""
-    pairs = ", ".join(f"'{name}': {value}" for name, value in metrics.items())
-    return f"\nResults\n\n{{{pairs}}}\n"
+    script = score.script
+    known = dict.fromkeys(script.zero_if_absent, 0.0) | score.metrics
+    known["num-samples"] = score.metrics["gen_num"]
+    values = {name: known[name] for name in script.printed or score.metrics if name in known}
+    if script.is_bare:
+        lines = (f"'{name}': {value:.{script.digits[name]}f}" for name, value in values.items())
+        return "\nResults\n\n" + "".join(f"{line}\n" for line in lines)
+    shown = {name: str(value) if name in script.quoted else value for name, value in values.items()}
+    return f"\nResults\n\n{shown}\n"
 
 
 def format_score(score: Score) -> str:
-    replies = int(score.metrics["gen_num"])
-    lines = [f"Accuracy: {_verdict(score)} ({replies:,} of {score.samples:,} samples answered)"]
-    for name in (*SCORE_NAMES, "tokens_per_sample"):
-        if name in score.metrics:
-            target = f"   target {score.targets[name]:.2f}" if name in score.targets else ""
-            digits = 2 if name in SCORE_NAMES else 1
-            lines.append(f"  {name:<18}{score.metrics[name]:>7.{digits}f}{target}")
-    if score.unscored:
-        lines.append(f"  No reference, so only their length counts: {score.unscored:,}")
-    if phrase_only := score.without_reference - score.unscored:
-        lines.append(f"  A key phrase but no reference, so left out of ROUGE: {phrase_only:,}")
-    lines += [f"  - {problem}" for problem in score.problems]
-    return "\n".join(lines)
+    answered = f"{score.answered:,} of {score.samples:,} samples answered"
+    lines = [*_totals(score), *_subsets(score), *_caveats(score)]
+    lines += [f"- {problem}" for problem in score.problems]
+    return "\n  ".join([f"Accuracy: {_verdict(score)} ({answered})", *lines])
+
+
+def format_table(heading: str, groups: Mapping[str, Mapping[str, Estimate]]) -> Iterator[str]:
+    """A line for each score of each group. `rougeL` stands for all of ROUGE."""
+    rows = [
+        (group if group.isprintable() else repr(group), name, estimate)
+        for group, estimates in groups.items()
+        for name, estimate in estimates.items()
+        if name == "rougeL" or name not in ROUGE_NAMES
+    ]
+    width = max([len(heading), *(len(group) for group, _, _ in rows)])
+    if rows:
+        yield f"{heading:<{width}}  samples  {'metric':<12} {'score':>6}"
+    for group, name, estimate in rows:
+        figures = f"{estimate.samples:>7,}  {name:<12} {estimate.value:>6.2f}"
+        yield f"{group:<{width}}  {figures}   {_interval(estimate)}".rstrip()
+
+
+def some_of(indices: Collection[int]) -> str:
+    named = ", ".join(map(str, sorted(indices)[:_SAMPLES_NAMED]))
+    return named + (", ..." if len(indices) > _SAMPLES_NAMED else "")
 
 
 def _verdict(score: Score) -> str:
     if score.problems:
         return "FAIL"
-    return "PASS" if score.targets else "no target applies"
+    return "PASS" if score.bounds.targets or score.bounds.ceilings else "no target applies"
+
+
+def _totals(score: Score) -> Iterator[str]:
+    targets, ceilings = score.bounds.targets, score.bounds.ceilings
+    missed = score.bounds.missed(score.metrics)
+    for name, value in score.metrics.items():
+        total, bounded = score.totals.get(name), name in targets or name in ceilings
+        if not (total or bounded or name == "tokens_per_sample"):
+            continue
+        digits = 2 if total else int(name == "tokens_per_sample")
+        line = f"{name:<17} {value:>7.{digits}f}   {_interval(total):<23}"
+        if name in targets:
+            line += f"   target {targets[name]:.2f}"
+        if name in ceilings:
+            line += f"{' to' if name in targets else '   at most'} {ceilings[name]:.2f}"
+        if bounded:
+            line += "   FAIL" if name in missed else "   pass"
+        yield line.rstrip()
+
+
+def _interval(estimate: Estimate | None) -> str:
+    if estimate is None or estimate.interval is None:
+        return ""
+    return "95% CI {:.2f} to {:.2f}".format(*estimate.interval)
+
+
+def _subsets(score: Score) -> Iterator[str]:
+    yield from format_table("subset", dict(islice(score.subsets.items(), _SUBSETS_SHOWN)))
+    if len(score.subsets) > _SUBSETS_SHOWN:
+        yield f"and {len(score.subsets) - _SUBSETS_SHOWN:,} more subsets, in {SCORES}"
+
+
+def _caveats(score: Score) -> Iterator[str]:
+    yield f"Cut off by the length limit: {score.cut_off:,}"
+    if faults := score.faults:
+        count = sum(map(len, faults.values()))
+        yield f"Misjudged by known faults of the official rules, which the score keeps: {count:,}"
+        for fault, samples in faults.items():
+            yield f"  {len(samples):,}: {fault} (qsl_idx {some_of(samples)})"
+    yield from score.notes

@@ -1,66 +1,72 @@
-"""Total the scores of many replies, as MLPerf's scripts do."""
+"""Total the verdicts on many replies, as MLPerf's scripts do."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from accuracy.exact_match import contains_phrase, is_same_answer
-from accuracy.rouge import ROUGE_NAMES, rouge
-from accuracy.sentences import one_sentence_a_line
-from dataset import Sample, Tokenizer
-
-SCORE_NAMES = ("exact_match", *ROUGE_NAMES)
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    sample: Sample
-    text: str
-    tokens: int
-    """As generated, so a stop token counts."""
+from accuracy.estimates import Estimate, estimate
+from accuracy.rouge import ROUGE_NAMES
+from accuracy.scorer import Question, Verdict
+from accuracy.scripts import Script
+from accuracy.tasks import scorers
 
 
-def decode_reply(sample: Sample, token_ids: Sequence[int], tokenizer: Tokenizer) -> Reply:
-    text = tokenizer.decode(list(token_ids), skip_special_tokens=True)
-    return Reply(sample, str(text), len(token_ids))
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outcome:
+    """All that is kept of a reply once it is judged."""
+
+    sample: int
+    question: Question
+    verdict: Verdict
+    tokens: int = 0
+    characters: int = 0
+    cut_off: bool = False
+    timed_out: bool = False
 
 
-def measure(replies: Sequence[Reply]) -> dict[str, float]:
+def estimates(outcomes: Iterable[Outcome], script: Script) -> dict[str, Estimate]:
     """Each score is a mean over the replies that it applies to, and absent if there are none."""
-    return {**_exact_match(replies), **_rouge(replies), **_lengths(replies)}
-
-
-def _exact_match(replies: Sequence[Reply]) -> dict[str, float]:
-    verdicts = [verdict for verdict in map(_is_right, replies) if verdict is not None]
-    return {"exact_match": 100 * sum(verdicts) / len(verdicts)} if verdicts else {}
-
-
-def _is_right(reply: Reply) -> bool | None:
-    if reply.sample.key_phrase is not None:
-        return contains_phrase(reply.text, reply.sample.key_phrase)
-    if reply.sample.reference is not None:
-        return is_same_answer(reply.text, reply.sample.reference)
-    return None
-
-
-def _rouge(replies: Sequence[Reply]) -> dict[str, float]:
-    rows = [
-        rouge(reply.text, reply.sample.reference)
-        for reply in replies
-        if reply.sample.reference is not None
-    ]
-    if not rows:
-        return {}
-    return {name: round(100 * fmean(row[name] for row in rows), 4) for name in ROUGE_NAMES}
-
-
-def _lengths(replies: Sequence[Reply]) -> dict[str, float]:
-    tokens = sum(reply.tokens for reply in replies)
-    totals: dict[str, float] = {
-        "gen_len": sum(len(one_sentence_a_line(reply.text)) for reply in replies),
-        "gen_num": len(replies),
-        "gen_tok_len": tokens,
+    rows: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    graded = set()
+    for outcome in outcomes:
+        weight = 1 / script.repeats.get((outcome.question.subset or "").lower(), 1)
+        for name, value in _points(outcome):
+            rows[name].append((value, weight))
+            if name in ROUGE_NAMES or 0 < value < 100:
+                graded.add(name)
+    return {
+        name: estimate(*zip(*rows[name], strict=True), binary=name not in graded)
+        for name in script.printed or sorted(rows, key=lambda name: (name in ROUGE_NAMES, name))
+        if name in rows
     }
-    if replies:
-        totals["tokens_per_sample"] = round(tokens / len(replies), 1)
-    return totals
+
+
+def _points(outcome: Outcome) -> Iterator[tuple[str, float]]:
+    metric, verdict = scorers()[outcome.question.task].metric, outcome.verdict
+    if metric and verdict.correct is not None:
+        yield metric, 100.0 * verdict.correct
+    for name, value in verdict.scores.items():
+        yield name, 100 * value if name in ROUGE_NAMES else value
+
+
+def measure(
+    outcomes: Sequence[Outcome], totals: Mapping[str, Estimate], entries: int, script: Script
+) -> dict[str, float]:
+    """The scores and lengths, rounded as the script rounds them. `entries` has the duplicates."""
+    metrics = {name: total.value for name, total in totals.items()}
+    for name in metrics.keys() & ROUGE_NAMES:
+        # Scaled after the mean, as the scripts do: it can decide which way a half is rounded.
+        scores = (outcome.verdict.scores for outcome in outcomes)
+        metrics[name] = 100 * fmean(row[name] for row in scores if name in row)
+    if script.prints("gen_len"):
+        metrics["gen_len"] = sum(outcome.characters for outcome in outcomes)
+    count = len(outcomes) if script.duplicates == "ignored" else entries
+    tokens = sum(outcome.tokens for outcome in outcomes)
+    metrics |= {"gen_num": count, "gen_tok_len": tokens}
+    if count:
+        metrics["tokens_per_sample"] = tokens / count
+    return {
+        name: round(value, script.digits[name]) if name in script.digits else value
+        for name, value in metrics.items()
+    }

@@ -11,8 +11,15 @@ from typing import Any
 
 from tqdm import tqdm
 
+from accuracy.arguments import whole
+from accuracy.cli import add_scoring_flags, scoring_options
 from accuracy.errors import ScoringError
-from accuracy.metrics import decode_reply, measure
+from accuracy.evaluation import evaluate
+from accuracy.log import Entry
+from accuracy.questions import questions_of
+from accuracy.replies import decode_replies
+from accuracy.score import Bounds
+from accuracy.scripts import script_of
 from benchmarks import DEFAULT_BENCHMARK, Benchmark, BenchmarkError, load_benchmark
 from dataset import (
     DatasetError,
@@ -26,7 +33,7 @@ from dataset import (
     write_lines,
 )
 
-GATED_METRICS = ("exact_match", "rouge1", "rouge2", "rougeL")
+GATED_METRICS = ("exact_match", "gsm8k", "mbxp", "rouge1", "rouge2", "rougeL")
 
 
 def generate(
@@ -83,7 +90,15 @@ def _until_stop(ids: list[int], stop_ids: Sequence[int]) -> list[int]:
 
 
 def _samples(benchmark: Benchmark, tokenizer: Tokenizer, count: int | None) -> list[Sample]:
-    rows = read_rows(resolve_dataset(benchmark.dataset), limit=count or benchmark.samples)
+    columns = benchmark.columns
+    rows = read_rows(
+        resolve_dataset(benchmark.dataset),
+        limit=count or benchmark.samples,
+        prompt_column=columns.input_ids + columns.prompt or None,
+        reference_column=columns.reference or None,
+        prompt_format=benchmark.prompt_format,
+        chat_template=benchmark.chat_template,
+    )
     budget = LengthBudget(benchmark.max_input_tokens, benchmark.max_new_tokens)
     return build_samples(rows, tokenizer, budget).samples
 
@@ -106,34 +121,32 @@ def _toml(metrics: dict[str, float], benchmark: Benchmark) -> str:
 def _run(args: argparse.Namespace) -> None:
     if find_spec("torch") is None:
         raise ScoringError("this needs torch; install it with `pip install '.[torch]'`")
-    benchmark = load_benchmark(args.benchmark)
+    benchmark = load_benchmark(args.benchmark).for_accuracy()
     if benchmark.sampling.temperature > 0:
         raise ScoringError(f"{benchmark.name} samples its replies; this measures greedy ones only")
     tokenizer = load_tokenizer(benchmark.model)
     samples = _samples(benchmark, tokenizer, args.samples)
+    questions = questions_of(samples, benchmark.accuracy.scorer, scoring_options(args))
     model = load_model(benchmark.model, tokenizer)
     prompts = [sample.input_ids for sample in samples]
     generated = generate(model, prompts, benchmark.max_new_tokens, args.batch_size)
-    replies = [decode_reply(*pair, tokenizer) for pair in zip(samples, generated, strict=True)]
-    print(_toml(measure(replies), benchmark))
+    script = script_of(benchmark.accuracy.scorer)
+    entries = (Entry(index, tuple(ids)) for index, ids in enumerate(generated))
+    replies = decode_replies(entries, tokenizer, keep_special_tokens=script.keeps_special_tokens)
+    print(_toml(evaluate(replies, questions, script, Bounds()).metrics, benchmark))
     if args.output:
         rows = ({"sample": index, "token_ids": ids} for index, ids in enumerate(generated))
         write_lines(map(json.dumps, rows), args.output)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
-    return int(text)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m accuracy.reference", description=__doc__)
     add = parser.add_argument
     add("--benchmark", default=DEFAULT_BENCHMARK, metavar="NAME", help="a name or a TOML file")
-    add("--samples", type=_count, metavar="N", help="only the first N, for a trial")
-    add("--batch-size", type=_count, default=16, metavar="N", help="default: %(default)s")
+    add("--samples", type=whole(1), metavar="N", help="only the first N, for a trial")
+    add("--batch-size", type=whole(1), default=16, metavar="N", help="default: %(default)s")
     add("--output", type=Path, metavar="FILE", help="save each reply's token ids, as JSONL")
+    add_scoring_flags(parser)
     try:
         _run(parser.parse_args(argv))
     except (BenchmarkError, DatasetError, ScoringError) as error:

@@ -1,91 +1,69 @@
 """Score a run from its folder alone."""
 
-from collections.abc import Collection
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from accuracy import run_files
 from accuracy.errors import ScoringError
-from accuracy.formats import format_official
+from accuracy.evaluation import evaluate
 from accuracy.log import read_log
-from accuracy.metrics import Reply, decode_reply, measure
-from accuracy.run_record import RunRecord, read_run_record
-from accuracy.score import Score, missed_targets
-from dataset import DatasetError, Sample, Tokenizer, load_tokenizer, read_samples
+from accuracy.questions import questions_of
+from accuracy.replies import Reply, decode_replies
+from accuracy.requests import read_requests
+from accuracy.run_record import RunRecord, read_run_record, record_score
+from accuracy.saving import save_score
+from accuracy.score import Score
+from accuracy.scorer import ScoringOptions
+from accuracy.scripts import Script, script_of
+from dataset import DatasetError, Row, Sample, iter_rows, load_tokenizer
 
 _UNFINISHED = {
     "failed": "the run failed, so these scores are not the model's; result.json says why",
     "interrupted": "the run was interrupted, so these scores cover only a part of it",
 }
-_SAMPLES_NAMED = 5
 
 
-def score_run(run_dir: Path) -> Score:
-    """Score LoadGen's accuracy log, and write accuracy.txt beside it if the run is whole."""
-    record = read_run_record(run_dir)
+def check_scorable(rows: Iterable[Row | Sample], scorer: str, options: ScoringOptions) -> None:
+    """Raise now what scoring would raise after the run."""
+    questions_of(rows, scorer, options)
+
+
+def score_run(run_dir: Path, options: ScoringOptions | None = None) -> Score:
+    """Score the replies, and write the scores beside them and into result.json."""
     try:
-        samples = read_samples(record.folder / "samples.jsonl")
-        tokenizer = load_tokenizer(record.tokenizer)
+        return _score(read_run_record(run_dir), options or ScoringOptions())
     except DatasetError as error:
         raise ScoringError(str(error)) from error
-    replies, repeated = _first_replies(record, samples, tokenizer)
-    metrics = measure(list(replies.values()))
-    missing = set(range(len(samples))) - replies.keys()
-    # The file has no room for a warning, and the scores of a part could pass for the whole.
-    if not missing and record.status not in _UNFINISHED:
-        _write(format_official(metrics), record.folder / "accuracy.txt")
-    unreferenced = [samples[index] for index in replies if samples[index].reference is None]
-    return Score(
-        metrics=metrics,
-        targets=record.targets,
-        problems=[
-            *([_UNFINISHED[record.status]] if record.status in _UNFINISHED else []),
-            *_name_samples(missing, "no reply in the log"),
-            *_name_samples(repeated, "more than one reply in the log; the first counts"),
-            *missed_targets(metrics, record.targets),
-        ],
-        samples=len(samples),
-        without_reference=len(unreferenced),
-        unscored=sum(sample.key_phrase is None for sample in unreferenced),
-    )
 
 
-def _first_replies(
-    record: RunRecord, samples: list[Sample], tokenizer: Tokenizer
-) -> tuple[dict[int, Reply], set[int]]:
-    """The first reply to each sample, by index, and the indices that have more."""
-    path = record.folder / "mlperf_log_accuracy.json"
-    replies: dict[int, Reply] = {}
-    repeated: set[int] = set()
-    if record.status in _UNFINISHED and not path.exists():
-        return replies, repeated
-    for entry in read_log(path):
-        index = entry.qsl_idx
-        if not 0 <= index < len(samples):
-            raise ScoringError(
-                f"{path}: has a reply to sample {index}, but samples.jsonl holds "
-                f"{len(samples):,}; the two files are not from the same run"
-            )
-        if not entry.token_ids:
-            continue  # This is how a failed request is logged.
-        if index in replies:
-            repeated.add(index)
-        else:
-            replies[index] = decode_reply(samples[index], entry.token_ids, tokenizer)
-    return replies, repeated
+def _score(record: RunRecord, options: ScoringOptions) -> Score:
+    script = script_of(record.scorer)
+    samples_file = record.folder / run_files.SAMPLES
+    questions = questions_of(iter_rows(samples_file), record.scorer, options)
+    score = evaluate(_replies(record, script), questions, script, record.bounds)
+    if record.status in _UNFINISHED:
+        score = replace(score, problems=[_UNFINISHED[record.status], *score.problems])
+        save_score(score, record.folder, official=False)
+    else:
+        save_score(score, record.folder, official=score.answered == score.samples)
+        record_score(record, score)
+    return score
 
 
-def _name_samples(indices: Collection[int], fault: str) -> list[str]:
-    if not indices:
-        return []
-    named = ", ".join(map(str, sorted(indices)[:_SAMPLES_NAMED]))
-    more = ", ..." if len(indices) > _SAMPLES_NAMED else ""
-    subject = "1 sample has" if len(indices) == 1 else f"{len(indices):,} samples have"
-    return [f"{subject} {fault} (qsl_idx {named}{more})"]
-
-
-def _write(text: str, path: Path) -> None:
-    try:
-        # Writing the same scores again would drop the `hash=` line that a submission appends.
-        if not (path.is_file() and path.read_bytes().startswith(text.encode())):
-            path.write_bytes(text.encode())
-    except OSError as error:
-        raise ScoringError(f"{path}: cannot be written: {error.strerror}") from error
+def _replies(record: RunRecord, script: Script) -> Iterator[Reply]:
+    requests, log = record.folder / run_files.REQUESTS, record.folder / run_files.ACCURACY_LOG
+    if record.tokenizer is None:
+        yield from read_requests(requests, with_reasoning=script.reads_reasoning)
+        return
+    if record.status in _UNFINISHED and not log.exists():
+        return
+    rows = read_requests(requests) if requests.exists() else ()
+    ended = {row.sample: (row.tokens, row.cut_off) for row in rows}
+    entries = (entry for entry in read_log(log) if entry.token_ids)  # A failed request has none.
+    tokenizer = load_tokenizer(record.tokenizer)
+    for reply in decode_replies(
+        entries, tokenizer, keep_special_tokens=script.keeps_special_tokens
+    ):
+        tokens, cut_off = ended.get(reply.sample, (reply.tokens, False))
+        yield replace(reply, tokens=tokens if record.retokenized else reply.tokens, cut_off=cut_off)

@@ -3,7 +3,7 @@ import tomllib
 
 import pytest
 
-from accuracy.reference import GATED_METRICS, generate, load_model, main
+from accuracy.reference import generate, load_model, main
 from benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from dataset import load_tokenizer
 
@@ -64,5 +64,10 @@ def test_it_prints_toml_and_saves_the_tokens(model_dir, tmp_path, capsys):
     assert main(["--benchmark", str(path), "--samples", "2", "--output", str(output)]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith("# NOT the benchmark's reference")
-    assert tuple(tomllib.loads(printed)["accuracy"]["reference"]) == GATED_METRICS
+    assert tuple(tomllib.loads(printed)["accuracy"]["reference"]) == (
+        "exact_match",
+        "rouge1",
+        "rouge2",
+        "rougeL",
+    )
     assert [json.loads(line)["sample"] for line in output.read_text().splitlines()] == [0, 1]

@@ -1,0 +1,131 @@
+"""From a stream of replies to a score. No more than a few replies are held at once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from tqdm import tqdm
+
+from accuracy.errors import ScoringError
+from accuracy.formats import some_of
+from accuracy.metrics import Outcome, estimates, measure
+from accuracy.pool import CPU_LIMIT_S, judge_all
+from accuracy.replies import Reply
+from accuracy.score import Bounds, Score
+from accuracy.scorer import Question
+from accuracy.scripts import Script
+from accuracy.worker import Job
+
+_NO_SUBSET = "(none)"
+
+
+@dataclass(slots=True)
+class _Tally:
+    entries: Counter[int] = field(default_factory=Counter)
+    empty: set[int] = field(default_factory=set)
+    with_unknown_ids: set[int] = field(default_factory=set)
+
+
+def evaluate(
+    replies: Iterable[Reply],
+    questions: Sequence[Question],
+    script: Script,
+    bounds: Bounds,
+    *,
+    sampled: bool = False,
+) -> Score:
+    """A `sampled` log, as a performance run keeps, may lack samples and repeat others."""
+    tally = _Tally()
+    judged = judge_all(_jobs(replies, questions, script, tally))
+    bar = tqdm(judged, "Scoring", len(questions), leave=False, unit="sample", disable=None)
+    outcomes = [
+        Outcome(
+            sample=reply.sample,
+            question=questions[reply.sample],
+            verdict=result.verdict,
+            tokens=reply.tokens,
+            characters=result.characters,
+            cut_off=reply.cut_off,
+            timed_out=result.timed_out,
+        )
+        for reply, result in bar
+    ]
+    outcomes.sort(key=lambda outcome: outcome.sample)
+    totals = estimates(outcomes, script)
+    metrics = measure(outcomes, totals, tally.entries.total(), script)
+    # MLPerf's checker cannot hold a figure to a ceiling if accuracy.txt leaves it out.
+    ceilings = {name: most for name, most in bounds.ceilings.items() if script.prints(name)}
+    bounds = Bounds(bounds.targets, ceilings)
+    gaps = _gaps(tally.entries, len(questions), script)
+    return Score(
+        metrics=metrics,
+        bounds=bounds,
+        problems=[*([] if sampled else gaps), *bounds.missed(metrics).values()],
+        notes=[*(gaps if sampled else []), *_notes(outcomes, tally)],
+        samples=len(questions),
+        totals=totals,
+        subsets={name: estimates(its, script) for name, its in _by_subset(outcomes)},
+        outcomes=outcomes,
+        script=script,
+    )
+
+
+def _jobs(
+    replies: Iterable[Reply], questions: Sequence[Question], script: Script, tally: _Tally
+) -> Iterator[tuple[Reply, Job]]:
+    for reply in replies:
+        if not 0 <= reply.sample < len(questions):
+            raise ScoringError(
+                f"there is a reply to sample {reply.sample}, but the data holds "
+                f"{len(questions):,}; the replies and the samples are not from the same run"
+            )
+        tally.entries[reply.sample] += 1
+        if tally.entries[reply.sample] > 1 and script.duplicates != "scored":
+            continue
+        if not reply.tokens:
+            tally.empty.add(reply.sample)
+        if reply.has_unknown_ids:
+            tally.with_unknown_ids.add(reply.sample)
+        question = questions[reply.sample]
+        wants_length = script.prints("gen_len") and script.gen_len_task in (None, question.task)
+        yield replace(reply, text=""), Job(reply.text, question, wants_length)
+
+
+def _by_subset(outcomes: Iterable[Outcome]) -> list[tuple[str, list[Outcome]]]:
+    groups: defaultdict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        groups[outcome.question.subset or _NO_SUBSET].append(outcome)
+    return [] if groups.keys() == {_NO_SUBSET} else sorted(groups.items())
+
+
+def _gaps(entries: Counter[int], samples: int, script: Script) -> list[str]:
+    repeated = [sample for sample, count in entries.items() if count > 1]
+    counts = "each" if script.duplicates == "scored" else "the first"
+    return [
+        *_name_samples(set(range(samples)) - entries.keys(), "no reply in the log"),
+        *_name_samples(repeated, f"more than one reply in the log; {counts} counts"),
+    ]
+
+
+def _notes(outcomes: Sequence[Outcome], tally: _Tally) -> Iterator[str]:
+    unreferenced = [
+        outcome.verdict.correct
+        for outcome in outcomes
+        if outcome.question.task == "text" and outcome.question.reference is None
+    ]
+    if unscored := unreferenced.count(None):
+        yield f"No reference, so only their length counts: {unscored:,}"
+    if phrase_only := len(unreferenced) - unscored:
+        yield f"A key phrase but no reference, so left out of ROUGE: {phrase_only:,}"
+    left_out = sum(item.verdict.correct is None and not item.verdict.scores for item in outcomes)
+    if left_out > unscored:
+        yield f"Left out of the score by the official rules: {left_out - unscored:,}"
+    slow = {outcome.sample for outcome in outcomes if outcome.timed_out}
+    yield from _name_samples(slow, f"a reply that took over {CPU_LIMIT_S:g} s to judge: wrong")
+    yield from _name_samples(tally.empty, "a reply of no tokens")
+    yield from _name_samples(tally.with_unknown_ids, "ids that this tokenizer does not have")
+
+
+def _name_samples(indices: Collection[int], fault: str) -> list[str]:
+    subject = "1 sample has" if len(indices) == 1 else f"{len(indices):,} samples have"
+    return [f"{subject} {fault} (qsl_idx {some_of(indices)})"] if indices else []

@@ -1,0 +1,81 @@
+"""`score --responses`: judge rows that each hold a task, a response and a reference."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from accuracy.errors import ScoringError
+from accuracy.formats import format_table
+from accuracy.metrics import Outcome, estimates
+from accuracy.pool import judge_all
+from accuracy.questions import prepared
+from accuracy.scorer import Question, ScoringOptions, Verdict
+from accuracy.scripts import Script
+from accuracy.tasks import scorers
+from accuracy.worker import Job
+from dataset import read_records, write_lines
+
+_GIVEN = ("task", "response", "reference")
+_ADDED = ("extracted", "correct", "scores", "fault", "detail")
+
+
+def score_responses(source: Path, output: Path, options: ScoringOptions) -> str:
+    """Write the rows with their verdicts, in order, and return a summary by task."""
+    records = list(read_records(source))
+    if not records:
+        raise ScoringError(f"{source}: has no rows; each needs {', '.join(_GIVEN)}")
+    given = [_job(record, f"{source}:{line}") for line, record in records]
+    questions = prepared([job.question for job in given], options)
+    jobs = (Job(job.reply, question) for job, question in zip(given, questions, strict=True))
+    bar = tqdm(judge_all(enumerate(jobs)), "Scoring", len(given), leave=False, disable=None)
+    verdicts = {index: judged.verdict for index, judged in bar}
+    outcomes = [
+        Outcome(sample=line, question=questions[index], verdict=verdicts[index])
+        for index, (line, _) in enumerate(records)
+    ]
+    rows = (_row(record, verdicts[index]) for index, (_, record) in enumerate(records))
+    write_lines((json.dumps(row, default=str) for row in rows), output)
+    return "\n".join([*_summary(outcomes), f"Wrote {output}"])
+
+
+def _job(record: dict[str, Any], place: str) -> Job:
+    fields = {str(key).strip().lower(): value for key, value in record.items()} | record
+    if missing := [name for name in _GIVEN if name not in fields]:
+        raise ScoringError(f"{place}: has no `{missing[0]}`; each row needs {', '.join(_GIVEN)}")
+    task, response, reference = (_text(fields.pop(name), name, place) for name in _GIVEN)
+    if (name := task.strip().lower()) not in scorers():
+        raise ScoringError(
+            f"{place}: there is no task {task!r:.60}; choose from {', '.join(scorers())}"
+        )
+    return Job(response, Question(name, reference, extra=fields, place=place))
+
+
+def _text(value: Any, name: str, place: str) -> str:
+    if isinstance(value, dict) and name == "reference":
+        return json.dumps(value)  # A program's tests.
+    if isinstance(value, list | dict):
+        raise ScoringError(f"{place}: `{name}` must be text, not {value!r:.40}")
+    return "" if value is None else str(value)
+
+
+def _row(record: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
+    row = {key: value for key, value in record.items() if key not in _ADDED}
+    if verdict.correct is not None or not verdict.scores:
+        row |= {"extracted": verdict.extracted, "correct": verdict.correct}
+    optional = {"scores": dict(verdict.scores), "fault": verdict.fault, "detail": verdict.detail}
+    return row | {key: value for key, value in optional.items() if value}
+
+
+def _summary(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    by_task: defaultdict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        by_task[outcome.question.task].append(outcome)
+    yield from format_table(
+        "task", {task: estimates(its, Script()) for task, its in by_task.items()}
+    )
+    if misjudged := sum(outcome.verdict.fault is not None for outcome in outcomes):
+        yield f"Misjudged by known faults of the official rules (see `fault`): {misjudged:,}"

@@ -1,0 +1,51 @@
+"""Write a score into a folder."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from accuracy import run_files
+from accuracy.errors import ScoringError
+from accuracy.formats import format_official
+from accuracy.metrics import Outcome
+from accuracy.score import Score
+from dataset import write_lines
+
+FORMAT = 1
+
+
+def save_score(score: Score, folder: Path, *, official: bool) -> None:
+    """accuracy.txt is only for a whole run: it has no room for a warning."""
+    write_lines(map(_as_json, score.outcomes), folder / run_files.SAMPLE_SCORES)
+    summary = {
+        "format": FORMAT,
+        "samples": score.samples,
+        "answered": score.answered,
+        "cut_off": score.cut_off,
+        "metrics": score.metrics,
+        **asdict(score.bounds),
+        "totals": score.totals,
+        "subsets": score.subsets,
+        "faults": score.faults,
+        "problems": score.problems,
+        "notes": score.notes,
+    }
+    write_lines([json.dumps(summary, indent=2, default=asdict)], folder / run_files.SCORES)
+    if official:
+        _write_official(format_official(score), folder / run_files.ACCURACY_TXT)
+
+
+def _as_json(outcome: Outcome) -> str:
+    question = outcome.question
+    row = {"sample": outcome.sample, "subset": question.subset, "task": question.task}
+    lengths = {"output_tokens": outcome.tokens, "cut_off": outcome.cut_off}
+    return json.dumps(row | {"reference": question.reference} | asdict(outcome.verdict) | lengths)
+
+
+def _write_official(text: str, path: Path) -> None:
+    try:
+        # Writing the same scores again would drop the `hash=` line that a submission appends.
+        if not (path.is_file() and path.read_bytes().startswith(text.encode())):
+            path.write_bytes(text.encode())
+    except OSError as error:
+        raise ScoringError(f"{path}: cannot be written: {error.strerror}") from error

@@ -1,0 +1,90 @@
+"""How each of MLPerf's evaluation scripts picks a row's task, totals the rows and prints them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from accuracy.rouge import ROUGE_NAMES
+
+AUTO = "auto"
+LENGTHS = ("gen_len", "gen_num", "gen_tok_len", "tokens_per_sample")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Script:
+    tasks: Mapping[str, str] = field(default_factory=dict)
+    """The task of a row whose subset has this in its lower-cased name. The first fit wins."""
+    printed: tuple[str, ...] | None = None
+    """The metrics in accuracy.txt, in order. None is all that were measured."""
+    digits: Mapping[str, int] = field(
+        default_factory=lambda: dict.fromkeys(ROUGE_NAMES, 4) | {"tokens_per_sample": 1}
+    )
+    """The metrics that are rounded."""
+    quoted: tuple[str, ...] = ()
+    zero_if_absent: tuple[str, ...] = ()
+    is_bare: bool = False
+    """Whether accuracy.txt ends in bare `'name': value` lines, rather than a dictionary."""
+    repeats: Mapping[str, int] = field(default_factory=dict)
+    """How many times a subset holds each of its questions, which divides its weight."""
+    duplicates: Literal["ignored", "counted", "scored"] = "ignored"
+    """What becomes of a sample's later entries in the log. `counted` is in `gen_num` alone."""
+    gen_len_task: str | None = None
+    """The only task whose replies count towards `gen_len`."""
+    keeps_special_tokens: bool = False
+    reads_reasoning: bool = False
+
+    def prints(self, metric: str) -> bool:
+        return self.printed is None or metric in self.printed
+
+
+OFFICIAL: Mapping[str, Script] = {
+    "deepseek-r1": Script(
+        tasks={
+            "gpqa": "choice",
+            "mmlu_pro": "mmlu_pro",
+            "math500": "math500",
+            "aime": "aime",
+            "livecodebench": "livecodebench",
+        },
+        printed=("exact_match", "tokens_per_sample", "num-samples"),
+        digits={},
+        reads_reasoning=True,
+    ),
+    "gpt-oss-120b": Script(
+        tasks={
+            "gpqa": "choice_gptoss",
+            "mmlu_pro": "mmlu_pro_gptoss",
+            "math500": "math500",
+            "aime": "aime",
+            "livecodebench": "livecodebench_gptoss",
+            "mmlu": "mmlu_pro_gptoss",
+        },
+        printed=("exact_match",),
+        digits={"exact_match": 3, "tokens_per_sample": 1},
+        is_bare=True,
+        repeats={"aime25": 8, "gpqa_diamond": 5, "livecodebench_v6": 3},
+        duplicates="scored",
+        keeps_special_tokens=True,
+    ),
+    "llama2-70b": Script(tasks={"": "rouge"}, printed=(*ROUGE_NAMES, *LENGTHS)),
+    "llama3.1-8b": Script(
+        tasks={"": "rouge"}, printed=(*ROUGE_NAMES, "gen_len", "gen_num"), quoted=ROUGE_NAMES
+    ),
+    "llama3.1-405b": Script(
+        tasks={task: task for task in ("rouge", "niah_em", "qa_em")},
+        printed=("rougeL", "exact_match", *LENGTHS),
+        digits={"tokens_per_sample": 1},
+    ),
+    "mixtral-8x7b": Script(
+        tasks={"openorca": "rouge", "gsm8k": "gsm8k", "mbxp": "mbxp"},
+        printed=(*ROUGE_NAMES, "gsm8k", "mbxp", *LENGTHS),
+        zero_if_absent=("mbxp",),
+        duplicates="counted",
+        gen_len_task="rouge",
+    ),
+}
+
+
+def script_of(scorer: str) -> Script:
+    """`scorer` is an official script, a task for every row, or `auto` for each row's own."""
+    return OFFICIAL.get(scorer) or Script(tasks={} if scorer == AUTO else {"": scorer})
