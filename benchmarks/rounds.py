@@ -1,7 +1,7 @@
 """The MLPerf Inference rounds that a run can follow."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,13 @@ class Round:
     qsl_rng_seed: int
     sample_index_rng_seed: int
     schedule_rng_seed: int
+    loadgen_from: str
+    loadgen_below: str
+    source_folder: str
+    split_tree: bool
+    """Measurements and compliance tests have folders of their own, beside `results`."""
+    other_benchmarks: Sequence[str]
+    """The round's benchmarks that this project neither runs nor checks."""
 
 
 def _read_rounds() -> dict[str, Round]:

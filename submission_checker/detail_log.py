@@ -25,6 +25,8 @@ class DetailLog:
     errors: list[str] = field(default_factory=list)
     """LoadGen's verdict takes no notice of these."""
     warnings: list[str] = field(default_factory=list)
+    irregular_lines: list[int] = field(default_factory=list)
+    """Lines that we can read or skip, but at which the official checker stops."""
 
     def __getitem__(self, key: str) -> Any:
         if key not in self.values:
@@ -34,17 +36,22 @@ class DetailLog:
 
 def read_detail_log(path: Path) -> DetailLog:
     try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        text = path.read_text(encoding="utf-8", errors="replace")
     except OSError as error:
         raise LogError(f"cannot read {path}: {error.strerror}") from error
 
     log = DetailLog(path)
-    for number, line in enumerate(text.split("\n"), 1):
+    if not text.startswith(_MARK):
+        log.irregular_lines.append(1)
+    for number, line in enumerate(text.removeprefix("\ufeff").split("\n"), 1):
         if not line.startswith(_MARK):
             continue
         try:
-            _add(log, _decode(line.removeprefix(_MARK)))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            record, is_json = _decode(line.removeprefix(_MARK))
+            _add(log, record)
+            if not is_json or "is_error" not in record.get("metadata", {}):
+                log.irregular_lines.append(number)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise LogError(f"{path}, line {number}: the record is damaged or cut off") from error
     if not log.values:
         raise LogError(f"{path} holds no LoadGen records")
@@ -60,7 +67,15 @@ def _add(log: DetailLog, record: Any) -> None:
         log.warnings.append(str(record["value"]))
 
 
-def _decode(text: str) -> Any:
+def _decode(text: str) -> tuple[Any, bool]:
+    """The record, and whether it was JSON."""
+    try:
+        return json.loads(text), True
+    except ValueError:
+        return _decode_loosely(text), False
+
+
+def _decode_loosely(text: str) -> Any:
     """LoadGen does not escape its strings, and prints 0/0 as C does, so not all of it is JSON."""
     try:
         return json.loads(text, strict=False)

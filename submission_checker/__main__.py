@@ -1,0 +1,5 @@
+import sys
+
+from submission_checker.cli import main
+
+sys.exit(main())

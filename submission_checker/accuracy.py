@@ -1,0 +1,89 @@
+"""The rules of an accuracy run."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from submission_checker import run_log
+from submission_checker.case import Case
+from submission_checker.files import read_bytes, read_text, require
+from submission_checker.findings import Findings, Level, Rule, quoted
+from submission_checker.layout import ACCURACY_LOG, ACCURACY_TXT, SUMMARY_LOG
+from submission_checker.run_log import COPY_AGAIN
+from submission_checker.scores import check_scores, figure, stated
+from submission_checker.truncation import GAP, MAX_LOG_BYTES
+
+_TRUNCATE = "Package the whole log with `loadgen-harness submit`, or truncate_accuracy_log.py"
+
+
+def check_accuracy(case: Case) -> Mapping[str, str]:
+    """The scores, by metric."""
+    folder, findings = case.paths.accuracy, case.findings
+    samples = case.benchmark.for_accuracy().samples
+    require(folder / SUMMARY_LOG, findings, COPY_AGAIN, Level.SUSPICIOUS)
+    _check_run(case, samples)
+    whole_log = _check_log(folder / ACCURACY_LOG, samples, findings)
+
+    path = folder / ACCURACY_TXT
+    if (text := read_text(path, findings, "Score the accuracy run, and save the output")) is None:
+        return {}
+    _check_hash(case, path, text, whole_log)
+    for key in ("gen_num", "num-samples"):
+        if (counts := stated(text, key)) and figure(counts[-1]) != samples:
+            found, remedy = f"{key} = {counts[-1]}", "Score the whole log of a full accuracy run"
+            findings.suspicious(Rule.SAMPLE_COUNT, path, found, str(samples), remedy)
+    return check_scores(case, text)
+
+
+def _check_run(case: Case, samples: int) -> None:
+    if (log := run_log.open_run_log(case.paths.accuracy, case.findings)) is None:
+        return
+    run_log.check_version(case, log)
+    run_log.check_seeds(case, log, Level.SUSPICIOUS)
+    run_log.check_errors(log, Level.ERROR)
+    run_log.check_not_audited(log)
+    run_log.check_scenario(case, log, Level.SUSPICIOUS)
+    remedy = "Put the logs of the accuracy run here"
+    log.equal(Level.SUSPICIOUS, Rule.MODE, "effective_test_mode", "AccuracyOnly", remedy)
+
+    remedy = "Run on the whole data set"
+    used, loaded = "effective_accuracy_sample_count", "qsl_reported_total_count"
+    if used in log.detail.values:
+        log.equal(Level.ERROR, Rule.SAMPLE_COUNT, used, samples, remedy)
+        if log.get(used) == samples:
+            log.at_least(Level.SUSPICIOUS, Rule.SAMPLE_COUNT, loaded, samples, remedy)
+    else:
+        log.equal(Level.ERROR, Rule.SAMPLE_COUNT, loaded, samples, remedy)
+
+
+def _check_log(path: Path, samples: int, findings: Findings) -> bytes | None:
+    """The log, if it is short enough to have been left whole."""
+    if (data := read_bytes(path, findings, _TRUNCATE, most=MAX_LOG_BYTES + 1)) is None:
+        return None
+    if len(data) > MAX_LOG_BYTES:
+        found, expected = f"{path.stat().st_size} bytes", f"at most {MAX_LOG_BYTES}"
+        findings.error(Rule.TRUNCATION, path, found, expected, _TRUNCATE)
+        return None
+    data = data.replace(b"\r\n", b"\n")
+    # The ends of a log of long replies may hold one entry between them, or half of one.
+    replies = data.count(b'"qsl_idx"')
+    if replies == 0 or (GAP not in data and replies < samples):
+        found, expected = f"{replies} replies", f"{samples}, or the two ends of such a log"
+        remedy = "Take the log of the accuracy run, not of the performance run"
+        findings.suspicious(Rule.ACCURACY_LOG, path, found, expected, remedy)
+        return None
+    return None if GAP in data else data
+
+
+def _check_hash(case: Case, path: Path, text: str, whole_log: bytes | None) -> None:
+    hashes = re.findall(r"^hash=(\w+)$", text, re.MULTILINE)
+    expected = "hash= and the SHA-256 of the whole log"
+    if not hashes:
+        level = Level.SUSPICIOUS if case.is_waived else Level.ERROR
+        case.findings.add(level, Rule.HASH, path, "no hash line", expected, _TRUNCATE)
+        return
+    digest = hashlib.sha256(whole_log).hexdigest() if whole_log else "[0-9a-f]{64}"
+    if not re.fullmatch(digest, hashes[-1].lower()):
+        expected = f"hash={digest}" if whole_log else expected
+        case.findings.suspicious(Rule.HASH, path, quoted(f"hash={hashes[-1]}"), expected, _TRUNCATE)

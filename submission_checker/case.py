@@ -1,0 +1,32 @@
+"""One result, as its checks see it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks import Benchmark, Round
+from submission_checker.findings import Findings
+from submission_checker.layout import ResultPaths
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    paths: ResultPaths
+    benchmark: Benchmark
+    scenario: str
+    """Spelled as in `benchmarks.SCENARIOS`."""
+    system: Mapping[str, Any]
+    findings: Findings
+
+    @property
+    def round(self) -> Round:
+        return self.paths.submitter.round
+
+    @property
+    def is_waived(self) -> bool:
+        return is_waived(self.benchmark, self.paths.submitter.division)
+
+
+def is_waived(benchmark: Benchmark, division: str) -> bool:
+    """MLPerf's open division has no required scenarios, accuracy targets or compliance tests."""
+    return benchmark.official and division == "open"

@@ -1,0 +1,84 @@
+"""The `check` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import LATEST_ROUND, ROUNDS
+
+DESCRIPTION = "Check an MLPerf Inference submission tree, from any harness."
+_PASSED, _FAILED, _COULD_NOT_START, _INTERRUPTED = 0, 1, 2, 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input", required=True, type=Path, metavar="DIR", help="holds closed/ or open/")
+    add(
+        "--version",
+        type=lambda name: "v" + name.lower().removeprefix("v"),
+        choices=list(ROUNDS),
+        default=LATEST_ROUND,
+        help="the round (default: %(default)s)",
+    )
+    add("--strict", action="store_true", help="fail on suspicious findings too")
+    add("--json", type=Path, metavar="FILE", help="write the results and the findings")
+    add("--csv", type=Path, metavar="FILE", help="write the official summary table")
+    add("--junit", type=Path, metavar="FILE", help="write a test case for each result")
+    add(
+        "--annotations",
+        action=argparse.BooleanOptionalAction,
+        default=os.environ.get("GITHUB_ACTIONS") == "true",
+        help="print GitHub annotations (default: in GitHub Actions)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from submission_checker import files, reports, summary_csv, tree
+
+    if not files.is_folder(args.input):
+        return _refuse(f"--input {args.input} is not a folder. Name the one that holds closed/")
+    outputs = {
+        "--json": (args.json, reports.as_json),
+        "--junit": (args.junit, reports.as_junit),
+        "--csv": (args.csv, lambda report, _: summary_csv.as_csv(report)),
+    }
+    written = [path for path, _ in outputs.values() if path]
+    if len({path.absolute() for path in written}) < len(written):
+        return _refuse("--json, --junit and --csv each need a file of their own")
+
+    report = tree.check_tree(args.input, args.version, ignore=written)
+    status = _PASSED if report.passed(args.strict) else _FAILED
+    for flag, (path, render) in outputs.items():
+        try:
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(render(report, args.strict).encode(errors="backslashreplace"))
+        except OSError as error:
+            status = _refuse(f"cannot write {path}: {error.strerror}. Check {flag}")
+    annotations = reports.as_annotations(report, args.strict) if args.annotations else ""
+    _show(annotations + reports.as_text(report, args.strict))
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m submission_checker", description=DESCRIPTION)
+    add_arguments(parser)
+    try:
+        return run(parser.parse_args(argv))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:  # as with `| head`; Python flushes once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _refuse(message: str) -> int:
+    print(f"error: {message}.", file=sys.stderr)
+    return _COULD_NOT_START

@@ -1,0 +1,148 @@
+"""The fields of the system JSON and of the measurements JSON."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from submission_checker.findings import quoted
+
+SYSTEM_FIELDS = (
+    "division",
+    "submitter",
+    "status",
+    "system_type",
+    "system_name",
+    "number_of_nodes",
+    "host_processor_model_name",
+    "host_processors_per_node",
+    "host_processor_core_count",
+    "host_memory_capacity",
+    "host_memory_configuration",
+    "host_storage_capacity",
+    "host_storage_type",
+    "host_networking",
+    "host_networking_topology",
+    "host_network_card_count",
+    "accelerators_per_node",
+    "accelerator_model_name",
+    "accelerator_memory_capacity",
+    "accelerator_memory_configuration",
+    "accelerator_host_interconnect",
+    "accelerator_interconnect",
+    "cooling",
+    "framework",
+    "operating_system",
+    "other_software_stack",
+)
+SYSTEM_FIELDS_MAY_BE_EMPTY = (
+    "host_processor_frequency",
+    "host_processor_caches",
+    "host_processor_interconnect",
+    "accelerator_frequency",
+    "accelerator_interconnect_topology",
+    "accelerator_on-chip_memories",
+    "hw_notes",
+    "sw_notes",
+    "system_type_detail",
+)
+NETWORK_FIELDS = (
+    "network_type",
+    "network_media",
+    "network_rate",
+    "network_protocol",
+    "network_topology",
+    "number_connections",
+    "nic_loadgen",
+    "number_nic_loadgen",
+    "net_software_stack_loadgen",
+    "nic_sut",
+    "number_nic_sut",
+    "net_software_stack_sut",
+)
+MEASUREMENT_FIELDS = (
+    "input_data_types",
+    "retraining",
+    "starting_weights_filename",
+    "weight_data_types",
+    "weight_transformations",
+)
+STATUSES = ("available", "preview", "rdi")
+SYSTEM_TYPES = ("datacenter", "edge", "datacenter,edge", "edge,datacenter")
+
+
+class FieldProblem(NamedTuple):
+    field: str
+    found: str
+    expected: str
+
+
+def system_problems(system: Mapping[str, Any], division: str, submitter: str) -> list[FieldProblem]:
+    # The official checker asks for the network fields even when `is_network` is "false".
+    network = NETWORK_FIELDS if system.get("is_network") else ()
+    return [
+        *_unfilled(system, SYSTEM_FIELDS),
+        *(
+            FieldProblem(name, f"no {name}", 'the field, if only as ""')
+            for name in (*SYSTEM_FIELDS_MAY_BE_EMPTY, *network)
+            if name not in system
+        ),
+        *(
+            FieldProblem(name, f"{name} = {quoted(system.get(name))}", expected)
+            for name, expected in _wrong_values(system, division, submitter)
+        ),
+    ]
+
+
+def measurement_problems(measurements: Mapping[str, Any]) -> list[FieldProblem]:
+    return list(_unfilled(measurements, MEASUREMENT_FIELDS))
+
+
+def is_network(system: Mapping[str, Any]) -> bool:
+    return str(system.get("is_network")).lower() == "true"
+
+
+def _unfilled(values: Mapping[str, Any], names: Iterable[str]) -> Iterator[FieldProblem]:
+    for name in names:
+        if name not in values:
+            yield FieldProblem(name, f"no {name}", "a value")
+        elif not (value := values[name]):
+            expected = '"0" in quotes, since 0 counts as empty' if type(value) is int else "a value"
+            yield FieldProblem(name, f"{name} = {quoted(value)}", expected)
+
+
+def _wrong_values(
+    system: Mapping[str, Any], division: str, submitter: str
+) -> Iterator[tuple[str, str]]:
+    """Each field that is filled in wrongly, and what it should be."""
+    filled = {name: value for name, value in system.items() if value}
+    for name, folder in (("division", division), ("submitter", submitter)):
+        if name in filled and not _is_among(filled[name], [folder.lower()]):
+            yield name, f"{quoted(folder)}, as its folder is named"
+    if "status" in filled and not _is_among(filled["status"], STATUSES):
+        yield "status", _either(STATUSES)
+    if "system_type" in filled and filled["system_type"] not in SYSTEM_TYPES:
+        yield "system_type", _either(SYSTEM_TYPES)
+    for name in ("number_of_nodes", "accelerators_per_node"):
+        if name in filled and not _is_count(filled[name]):
+            yield name, "a whole number"
+    if "sw_notes" in filled:  # the summary joins the two
+        notes = ("hw_notes", "sw_notes")
+        yield from ((name, "text") for name in notes if not isinstance(filled.get(name, ""), str))
+    if not isinstance(system.get("is_network"), str | None):
+        yield "is_network", '"true" or "false", in quotes'
+    elif division != "open" and is_network(system) != (division == "network"):
+        yield "is_network", '"true" in the network division, and only there'
+
+
+def _is_among(value: Any, choices: Iterable[str]) -> bool:
+    return isinstance(value, str) and value.lower() in choices
+
+
+def _is_count(value: Any) -> bool:
+    try:
+        return 0 <= int(value) < 2**63
+    except (ValueError, TypeError, OverflowError):
+        return False
+
+
+def _either(choices: tuple[str, ...]) -> str:
+    return " or ".join(map(repr, choices))

@@ -1,0 +1,84 @@
+"""Read the files of a tree. A file that cannot be read becomes a finding, and gives None."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from submission_checker.findings import Findings, Level, Rule, quoted
+
+_SAVE_AS_UTF8 = "Save it as UTF-8 without a byte order mark"
+
+# Unlike the methods of Path, these never raise.
+is_file, is_folder = os.path.isfile, os.path.isdir
+
+
+def entries(folder: Path, findings: Findings) -> list[Path]:
+    try:
+        return sorted(folder.iterdir()) if is_folder(folder) else []
+    except OSError as error:
+        _unreadable(folder, error, findings, Level.ERROR)
+        return []
+
+
+def subfolders(folder: Path, findings: Findings) -> list[str]:
+    return [entry.name for entry in entries(folder, findings) if is_folder(entry)]
+
+
+def require(path: Path, findings: Findings, remedy: str, level: Level = Level.ERROR) -> bool:
+    if not (present := is_file(path)):
+        findings.add(level, Rule.MISSING_FILE, path, "no such file", path.name, remedy)
+    return present
+
+
+def read_bytes(
+    path: Path, findings: Findings, remedy: str, level: Level = Level.ERROR, most: int = -1
+) -> bytes | None:
+    """`remedy` is for a missing file. `most` bounds how much is read."""
+    if not require(path, findings, remedy, level):
+        return None
+    try:
+        with path.open("rb") as file:
+            return file.read(most)
+    except OSError as error:
+        _unreadable(path, error, findings, level)
+        return None
+
+
+def read_text(
+    path: Path, findings: Findings, remedy: str, level: Level = Level.ERROR
+) -> str | None:
+    """Text in another encoding is reported, and returned so that its content is checked too."""
+    if (data := read_bytes(path, findings, remedy, level)) is None:
+        return None
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        found = "UTF-16 text" if is_utf16 else "bytes that are not UTF-8"
+        findings.add(level, Rule.UNREADABLE_FILE, path, found, "UTF-8 text", _SAVE_AS_UTF8)
+        text = data.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_object(path: Path, findings: Findings, remedy: str) -> dict[str, Any] | None:
+    if (text := read_text(path, findings, remedy)) is None:
+        return None
+    if text.startswith("\ufeff"):
+        findings.error(Rule.UNREADABLE_FILE, path, "a byte order mark", "plain JSON", _SAVE_AS_UTF8)
+    try:
+        value = json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        found = f"broken JSON ({error})"
+    else:
+        if isinstance(value, dict):
+            return value
+        found = quoted(value)
+    findings.error(Rule.UNREADABLE_FILE, path, found, "a JSON object", "Mend the file")
+    return None
+
+
+def _unreadable(path: Path, error: OSError, findings: Findings, level: Level) -> None:
+    found = error.strerror or str(error)
+    findings.add(level, Rule.UNREADABLE_FILE, path, found, "read access", "Check its permissions")

@@ -1,0 +1,85 @@
+"""What a check can find."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+
+class Level(StrEnum):
+    ERROR = "error"
+    SUSPICIOUS = "suspicious"
+    NOT_CHECKED = "not checked"
+
+
+class Rule(StrEnum):
+    """Reports name these, and docs/checking.md explains each."""
+
+    NO_RESULTS = "no-results"
+    LAYOUT = "layout"
+    MISSING_FILE = "missing-file"
+    UNREADABLE_FILE = "unreadable-file"
+    BENCHMARK = "benchmark"
+    SCENARIO = "scenario"
+    SYSTEM = "system"
+    MEASUREMENTS = "measurements"
+    USER_CONF = "user-conf"
+    LOADGEN_VERSION = "loadgen-version"
+    LOADGEN_ERRORS = "loadgen-errors"
+    SEEDS = "seeds"
+    MODE = "mode"
+    SETTINGS = "settings"
+    VALIDITY = "validity"
+    DURATION = "duration"
+    SAMPLE_COUNT = "sample-count"
+    QUERY_COUNT = "query-count"
+    LATENCY = "latency"
+    RESULT = "result"
+    SUMMARY = "summary"
+    ACCURACY = "accuracy"
+    OUTPUT_LENGTH = "output-length"
+    ACCURACY_LOG = "accuracy-log"
+    HASH = "hash"
+    TRUNCATION = "truncation"
+    COMPLIANCE = "compliance"
+    COMPLIANCE_LOG = "compliance-log"
+    POWER = "power"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    level: Level
+    rule: Rule
+    path: Path
+    found: str
+    expected: str
+    remedy: str
+
+    def fails(self, strict: bool) -> bool:
+        return self.level is Level.ERROR or (strict and self.level is Level.SUSPICIOUS)
+
+
+@dataclass(slots=True)
+class Findings:
+    """Those of one part of a tree: a submitter, a system, a benchmark or a result."""
+
+    items: list[Finding] = field(default_factory=list)
+
+    def add(
+        self, level: Level, rule: Rule, path: Path, found: str, expected: str, remedy: str
+    ) -> None:
+        self.items.append(Finding(level, rule, path, found, expected, remedy))
+
+    def error(self, rule: Rule, path: Path, found: str, expected: str, remedy: str) -> None:
+        self.add(Level.ERROR, rule, path, found, expected, remedy)
+
+    def suspicious(self, rule: Rule, path: Path, found: str, expected: str, remedy: str) -> None:
+        self.add(Level.SUSPICIOUS, rule, path, found, expected, remedy)
+
+    def not_checked(self, rule: Rule, path: Path, what: str) -> None:
+        self.add(Level.NOT_CHECKED, rule, path, what, "", "Check it with the official checker")
+
+
+def quoted(value: object) -> str:
+    """A value from a user's file, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 100 else f"{text[:97]}..."

@@ -1,0 +1,111 @@
+"""The rules of a performance run."""
+
+from typing import NamedTuple
+
+from submission_checker import run_log
+from submission_checker.case import Case
+from submission_checker.descriptions import is_network
+from submission_checker.findings import Level, Rule, quoted
+from submission_checker.latency import check_latency
+from submission_checker.run_log import RunLog, is_number
+from submission_checker.summary import check_summary
+
+_ERROR, _SUSPICIOUS = Level.ERROR, Level.SUSPICIOUS
+_SCORES = {
+    "Offline": ("result_tokens_per_second", 1, "Tokens/s"),
+    "Server": ("result_completed_tokens_per_second", 1, "Tokens/s"),
+    "SingleStream": ("result_90.00_percentile_latency_ns", 1e6, "Latency (ms)"),
+}
+_INFERRED_SCORE = ("result_qps_without_loadgen_overhead", 1, "Samples/s")
+_CONDITIONS = {
+    "result_min_duration_met": "raise target_qps, so that the run lasts long enough",
+    "result_min_queries_met": "let the run issue all of its queries",
+    "result_perf_constraints_met": "lower target_qps, so that latencies stay within the limits",
+    "early_stopping_met": "run more queries, or lower target_qps, to satisfy early stopping",
+}
+
+
+class Score(NamedTuple):
+    value: float
+    units: str
+    logged_scenario: str
+
+
+def check_performance(case: Case) -> Score | None:
+    log = run_log.open_run_log(case.paths.performance, case.findings)
+    check_summary(case.paths.performance, log, case.findings)
+    if log is None:
+        return None
+    run_log.check_version(case, log)
+    run_log.check_seeds(case, log, _ERROR)
+    run_log.check_errors(log, _SUSPICIOUS)
+    run_log.check_not_audited(log)
+    run_log.check_scenario(case, log, _ERROR)
+    remedy = "Put the logs of the performance run here"
+    log.equal(_SUSPICIOUS, Rule.MODE, "effective_test_mode", "PerformanceOnly", remedy)
+    _check_settings(case, log)
+    _check_size(case, log)
+    if log.get("result_validity") is None:
+        found, expected = "no result_validity", "the log of a finished performance run"
+        log.report(_ERROR, Rule.VALIDITY, found, expected, f"{run_log.COPY_AGAIN}, or run again")
+        return None
+    _check_validity(log)
+    if log.get("effective_scenario") == "Server":
+        check_latency(case, log)
+    return _score(case, log)
+
+
+def _check_settings(case: Case, log: RunLog) -> None:
+    remedy = f"Give LoadGen the model key {case.benchmark.loadgen_key}, and run again"
+    log.equal(_ERROR, Rule.SETTINGS, "requested_use_token_latencies", True, remedy)
+    log.equal(_SUSPICIOUS, Rule.SETTINGS, "effective_sample_concatenate_permutation", True, remedy)
+    for setting in ("performance_issue_same", "performance_issue_unique"):
+        remedy = f"Take {setting} out of user.conf, and run again"
+        log.equal(_SUSPICIOUS, Rule.SETTINGS, f"effective_{setting}", False, remedy)
+    if is_network(case.system):
+        mark, remedy = "Network SUT", "Rename the SUT, and run again"
+        expected = f"a name with {mark!r} in it"
+        log.expect(_ERROR, Rule.SETTINGS, "sut_name", lambda v: mark in str(v), expected, remedy)
+
+
+def _check_size(case: Case, log: RunLog) -> None:
+    samples, duration_ms = case.benchmark.samples, round(case.benchmark.min_duration_s * 1000)
+    remedy = f"Run with min_duration = {duration_ms}"
+    log.at_least(_ERROR, Rule.DURATION, "effective_min_duration_ms", duration_ms, remedy)
+
+    remedy = f"Run on the whole data set, with performance_sample_count_override = {samples}"
+    log.at_least(_ERROR, Rule.SAMPLE_COUNT, "effective_performance_sample_count", samples, remedy)
+    log.at_least(_SUSPICIOUS, Rule.SAMPLE_COUNT, "qsl_reported_total_count", samples, remedy)
+
+    rules = case.benchmark.scenarios.get(case.scenario)
+    queries = (rules and rules.min_queries) or samples
+    remedy = f"Run with min_query_count = {queries}"
+    if log.get("effective_scenario") != "Offline":
+        log.at_least(_SUSPICIOUS, Rule.QUERY_COUNT, "result_query_count", queries, remedy)
+        return
+    log.at_least(_ERROR, Rule.QUERY_COUNT, "effective_min_query_count", 1, remedy)
+    binding = case.paths.submitter.division == "closed" or not case.benchmark.official
+    level = _ERROR if binding else _SUSPICIOUS
+    log.at_least(level, Rule.QUERY_COUNT, "effective_samples_per_query", queries, remedy)
+
+
+def _check_validity(log: RunLog) -> None:
+    unmet = [key for key in _CONDITIONS if key in log.detail.values and not log.get(key)]
+    if log.get("effective_scenario") != "Offline" and "early_stopping_met" not in log.detail.values:
+        unmet.append("early_stopping_met")
+    if unmet or log.get("result_validity") != "VALID":
+        found = ", ".join(f"{key} = {quoted(log.get(key))}" for key in ["result_validity", *unmet])
+        advice = "; ".join(_CONDITIONS[key] for key in unmet) or "the summary says what failed"
+        expected = "'VALID', with every condition met"
+        log.report(_ERROR, Rule.VALIDITY, found, expected, f"Run again: {advice}")
+
+
+def _score(case: Case, log: RunLog) -> Score | None:
+    scenario = str(log.get("effective_scenario"))
+    if scenario not in _SCORES:
+        return None
+    key, divisor, units = _INFERRED_SCORE if run_log.is_inferred(case, log) else _SCORES[scenario]
+    remedy = "Report each reply's token count to LoadGen, and run again"
+    log.expect(_ERROR, Rule.RESULT, key, lambda v: is_number(v) and v > 0, "above 0", remedy)
+    value = log.number(key)
+    return Score(value / divisor, units, scenario) if value else None

@@ -1,0 +1,149 @@
+"""A report for people, and for CI systems."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from submission_checker.findings import Finding, Level
+from submission_checker.results import Report, Result
+from submission_checker.scores import figure
+
+FORMAT = 1
+_ANNOTATIONS = {Level.SUSPICIOUS: "warning", Level.NOT_CHECKED: "notice"}
+
+
+def as_text(report: Report, strict: bool = False) -> str:
+    blocks = [_describe(report, finding) for finding in report.findings]
+    if report.results:
+        blocks.append("\n".join(_result_line(report, result) for result in report.results))
+    return "\n\n".join([*blocks, _verdict(report, strict)]) + "\n"
+
+
+def as_json(report: Report, strict: bool = False) -> str:
+    document = {
+        "format": FORMAT,
+        "version": report.version,
+        "strict": strict,
+        "passed": report.passed(strict),
+        "results": [_result_object(report, result) for result in report.results],
+        "findings": [
+            {
+                "level": finding.level,
+                "rule": finding.rule,
+                "file": _place(report, finding.path),
+                "found": finding.found,
+                "expected": finding.expected,
+                "remedy": finding.remedy,
+            }
+            for finding in report.findings
+        ],
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def as_junit(report: Report, strict: bool = False) -> str:
+    """A test case for each result, and one for the findings that belong to none."""
+    suite = ElementTree.Element("testsuite", name=f"submission {report.version}")
+    claimed = {finding for result in report.results for finding in result.findings}
+    cases = [("layout", [f for f in report.findings if f not in claimed], True)]
+    cases += [
+        (_place(report, result.paths.folder), list(result.findings), result.benchmark is not None)
+        for result in report.results
+    ]
+    for name, findings, was_checked in cases:
+        case = ElementTree.SubElement(suite, "testcase", classname="check", name=_printable(name))
+        details = "\n\n".join(_describe(report, finding) for finding in findings)
+        if failing := [finding.rule for finding in findings if finding.fails(strict)]:
+            rules = ", ".join(dict.fromkeys(failing))
+            ElementTree.SubElement(case, "failure", message=rules).text = details
+        elif not was_checked:
+            ElementTree.SubElement(case, "skipped", message=Level.NOT_CHECKED).text = details
+        elif details:
+            ElementTree.SubElement(case, "system-out").text = details
+    for attribute, tag in (("tests", "."), ("failures", "failure"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    suites = ElementTree.Element("testsuites")
+    suites.append(suite)
+    ElementTree.indent(suites)
+    return ElementTree.tostring(suites, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def as_annotations(report: Report, strict: bool = False) -> str:
+    """GitHub's workflow commands. It wants paths from the top of the checkout."""
+    top = os.environ.get("GITHUB_WORKSPACE") or os.curdir
+    lines = []
+    for finding in report.findings:
+        kind = "error" if finding.fails(strict) else _ANNOTATIONS[finding.level]
+        file = _escape(os.path.relpath(finding.path, top)).replace(":", "%3A").replace(",", "%2C")
+        message = "%0A".join(_escape(f"{label}: {text}") for label, text in _parts(finding))
+        lines.append(f"::{kind} file={file},title={finding.rule}::{message}\n")
+    return "".join(lines)
+
+
+def _describe(report: Report, finding: Finding) -> str:
+    lines = [f"{finding.level} [{finding.rule}] {_place(report, finding.path)}"]
+    lines += [f"  {label + ':':<9} {text}" for label, text in _parts(finding)]
+    return "\n".join(map(_printable, lines))
+
+
+def _parts(finding: Finding) -> list[tuple[str, str]]:
+    parts = [("found", finding.found), ("expected", finding.expected), ("remedy", finding.remedy)]
+    return [(label, text) for label, text in parts if text]
+
+
+def _result_line(report: Report, result: Result) -> str:
+    line = f"{result.status:<11} {_place(report, result.paths.folder)}"
+    if result.score and result.status != Level.ERROR:
+        line += f"  {result.score.value:,.10g} {result.score.units}"
+    return _printable(line + ("" if result.is_official else "  (own rules, not MLPerf's)"))
+
+
+def _result_object(report: Report, result: Result) -> dict[str, Any]:
+    paths, score = result.paths, result.score
+    return {
+        "folder": _place(report, paths.folder),
+        "division": paths.submitter.division,
+        "submitter": paths.submitter.name,
+        "system": paths.system,
+        "benchmark": result.benchmark or paths.benchmark,
+        "scenario": paths.scenario,
+        "own_rules": not result.is_official,
+        "status": result.status,
+        "result": score and score.value,
+        "units": score and score.units,
+        "accuracy": {metric: figure(value) for metric, value in result.accuracy.items()},
+    }
+
+
+def _verdict(report: Report, strict: bool) -> str:
+    levels = Counter(finding.level for finding in report.findings)
+    checked = sum(result.benchmark is not None for result in report.results)
+    errors, suspicious = levels[Level.ERROR], levels[Level.SUSPICIOUS]
+    return (
+        f"{'PASSED' if report.passed(strict) else 'FAILED'} under {report.version}: "
+        f"{checked} of {_count(len(report.results), 'result')} checked, "
+        f"{_count(errors, 'error')}, {suspicious} suspicious"
+        + (" (--strict fails on those)" if suspicious and not errors else "")
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _place(report: Report, path: Path) -> str:
+    return path.relative_to(report.root).as_posix()
+
+
+def _printable(text: str) -> str:
+    """File names and logs can hold what a terminal, XML or a CI log would act on."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _escape(text: str) -> str:
+    return _printable(text).replace("%", "%25")

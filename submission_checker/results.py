@@ -1,0 +1,79 @@
+"""What checking a tree gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from submission_checker.accuracy import check_accuracy
+from submission_checker.case import Case
+from submission_checker.compliance import check_compliance
+from submission_checker.files import is_file, is_folder
+from submission_checker.findings import Finding, Level, Rule
+from submission_checker.layout import DETAIL_LOG, ResultPaths
+from submission_checker.measurements import check_measurements
+from submission_checker.performance import Score, check_performance
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    paths: ResultPaths
+    findings: Sequence[Finding]
+    """Its own, and those of the benchmark, the system and the submitter above it."""
+    benchmark: str | None = None
+    """Whose rules it was held to. None if it was not checked."""
+    is_official: bool = True
+    score: Score | None = None
+    accuracy: Mapping[str, str] = field(default_factory=dict)
+    system: Mapping[str, Any] = field(default_factory=dict)
+    measurements: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def status(self) -> str:
+        levels = {finding.level for finding in self.findings}
+        if Level.ERROR in levels:
+            return Level.ERROR
+        if self.benchmark is None:
+            return Level.NOT_CHECKED
+        return Level.SUSPICIOUS if Level.SUSPICIOUS in levels else "ok"
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    root: Path
+    version: str
+    results: list[Result] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """All of them, each once."""
+
+    def passed(self, strict: bool = False) -> bool:
+        return not any(finding.fails(strict) for finding in self.findings)
+
+
+def check_result(case: Case, inherited: Sequence[Finding]) -> Result:
+    paths, findings = case.paths, case.findings
+    if _is_from_endpoints(paths):
+        findings.not_checked(Rule.RESULT, paths.folder, "a result of mlcommons/endpoints")
+        return Result(paths, [*inherited, *findings.items])
+    score, accuracy = check_performance(case), check_accuracy(case)
+    measurements = check_measurements(case)
+    check_compliance(case)
+    if is_folder(paths.power):
+        findings.not_checked(Rule.POWER, paths.power, "power logs")
+    return Result(
+        paths,
+        [*inherited, *findings.items],
+        benchmark=case.benchmark.name,
+        is_official=case.benchmark.official,
+        score=score,
+        accuracy=accuracy,
+        system=case.system,
+        measurements=measurements,
+    )
+
+
+def _is_from_endpoints(paths: ResultPaths) -> bool:
+    summaries = (paths.folder, paths.performance.parent)
+    return any(is_file(folder / "result_summary.json") for folder in summaries) and not any(
+        is_file(folder / DETAIL_LOG) for folder in (paths.performance, paths.accuracy)
+    )

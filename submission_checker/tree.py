@@ -1,0 +1,150 @@
+"""Walk a submission tree, and check all that is in it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import ROUNDS, Benchmark
+from submission_checker import scenarios
+from submission_checker.case import Case, is_waived
+from submission_checker.catalog import find_benchmark
+from submission_checker.descriptions import system_problems
+from submission_checker.files import entries, is_file, is_folder, read_object, subfolders
+from submission_checker.findings import Finding, Findings, Rule, quoted
+from submission_checker.layout import DIVISIONS, ResultPaths, SubmitterPaths
+from submission_checker.results import Report, Result, check_result
+
+_REPOSITORY_FILE = re.compile(r"\.|README|LICEN[CS]E|CONTRIBUTING", re.IGNORECASE)
+
+
+def check_tree(root: Path, version: str, *, ignore: Sequence[Path] = ()) -> Report:
+    """`ignore` names files that may lie in the root, such as our own reports."""
+    report, findings = Report(root, version), Findings()
+    for division in DIVISIONS:
+        for name in subfolders(root / division, findings):
+            _Submitter(SubmitterPaths(root, ROUNDS[version], division, name), report).check()
+    if report.results:
+        _check_root(root, ignore, findings)
+    else:
+        expected = "<closed|open>/<submitter>/results/<system>/<benchmark>/<scenario>"
+        remedy = "Give --input the folder that holds closed/ or open/"
+        findings.error(Rule.NO_RESULTS, root, "no results", expected, remedy)
+    report.findings.extend(findings.items)
+    return report
+
+
+def _check_root(root: Path, ignore: Sequence[Path], findings: Findings) -> None:
+    ignored = {path.absolute() for path in ignore}
+    for path in entries(root, findings):
+        known = path.name in DIVISIONS or _REPOSITORY_FILE.match(path.name)
+        if not known and path.absolute() not in ignored:
+            expected, remedy = f"only {', '.join(DIVISIONS)}", "Move it out of the tree"
+            findings.suspicious(Rule.LAYOUT, path, "a stray entry in the root", expected, remedy)
+
+
+@dataclass(frozen=True, slots=True)
+class _Submitter:
+    paths: SubmitterPaths
+    report: Report
+
+    def check(self) -> None:
+        paths, findings, unused = self.paths, Findings(), Findings()
+        self._check_folders(findings)
+        mapping = None
+        if paths.division == "open" and is_file(paths.model_mapping):
+            mapping = read_object(paths.model_mapping, findings, "Restore it")
+        systems = subfolders(paths.results, findings)
+        above = self._record(findings, [])
+        for system in systems:
+            self._check_system(system, mapping or {}, above)
+
+        described = (path for path in entries(paths.systems, unused) if path.suffix == ".json")
+        for path in described:
+            if not is_folder(paths.results / path.stem):
+                expected, remedy = f"results/{path.stem}", "Add its results, or remove the file"
+                unused.suspicious(Rule.LAYOUT, path, "a system without results", expected, remedy)
+        self._record(unused, [])
+
+    def _check_folders(self, findings: Findings) -> None:
+        paths = self.paths
+        for folder, content, is_required in (
+            (paths.results, "the results", True),
+            (paths.source, "the code that made the results", True),
+            (paths.documentation, "documentation, such as calibration.md", False),
+        ):
+            remedy = f"Put {content} in it"
+            if not is_folder(folder):
+                add = findings.error if is_required else findings.suspicious
+                add(Rule.LAYOUT, folder, "no such folder", f"one in {paths.round.name}", remedy)
+            elif not _holds_a_file(folder, findings):
+                findings.suspicious(Rule.LAYOUT, folder, "an empty folder", content, remedy)
+
+    def _check_system(self, name: str, mapping: Mapping[str, Any], above: list[Finding]) -> None:
+        paths, findings = self.paths, Findings()
+        path = paths.system_json(name)
+        system = read_object(path, findings, f"Describe the system of results/{name} in it")
+        if system is not None:
+            for field, found, expected in system_problems(system, paths.division, paths.name):
+                findings.error(Rule.SYSTEM, path, found, expected, f"Set {field}")
+        benchmarks = self._subfolders(paths.results / name, "benchmark", findings)
+        above = self._record(findings, above)
+        for benchmark in benchmarks:
+            self._check_benchmark(name, system or {}, benchmark, mapping, above)
+
+    def _check_benchmark(
+        self,
+        system_name: str,
+        system: Mapping[str, Any],
+        name: str,
+        mapping: Mapping[str, Any],
+        above: list[Finding],
+    ) -> None:
+        paths, findings = self.paths, Findings()
+        folder = paths.results / system_name / name
+        present = self._subfolders(folder, "scenario", findings)
+        benchmark = find_benchmark(paths, system_name, name, mapping, findings)
+        if benchmark and not is_waived(benchmark, paths.division):
+            scenarios.check_required(benchmark, folder, present, findings)
+            scenarios.check_system_type(benchmark, folder, system, findings)
+        above = self._record(findings, above)
+        for scenario in present:
+            where = ResultPaths(paths, system_name, name, scenario)
+            result = self._result(where, benchmark, system, above) if benchmark else None
+            self.report.results.append(result or Result(where, above))
+
+    def _result(
+        self,
+        paths: ResultPaths,
+        benchmark: Benchmark,
+        system: Mapping[str, Any],
+        above: list[Finding],
+    ) -> Result:
+        findings, scenario = Findings(), scenarios.scenario_named(paths.scenario)
+        allowed = scenarios.allowed_scenarios(benchmark, self.paths.division)
+        if scenario is None or scenario not in allowed:
+            found, expected = quoted(paths.scenario), " or ".join(allowed)
+            findings.error(Rule.SCENARIO, paths.folder, found, expected, "Rename or remove it")
+            return Result(paths, self._record(findings, above))
+        result = check_result(Case(paths, benchmark, scenario, system, findings), above)
+        self._record(findings, [])
+        return result
+
+    def _subfolders(self, folder: Path, kind: str, findings: Findings) -> list[str]:
+        if not (names := subfolders(folder, findings)):
+            expected, remedy = f"a folder for each {kind}", "Add the results, or remove it"
+            findings.suspicious(Rule.LAYOUT, folder, "no results", expected, remedy)
+        return names
+
+    def _record(self, findings: Findings, above: list[Finding]) -> list[Finding]:
+        """Add findings to the report. Gives those that bear on what lies below."""
+        self.report.findings.extend(findings.items)
+        return [*above, *findings.items]
+
+
+def _holds_a_file(folder: Path, findings: Findings) -> bool:
+    return any(
+        not is_folder(entry) or entry.is_symlink() or _holds_a_file(entry, findings)
+        for entry in entries(folder, findings)
+    )

@@ -1,0 +1,179 @@
+"""Verify a compliance run from its logs, and write the official files of the test."""
+
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, pstdev
+
+from benchmarks import AUDIT_LOG_SEED, ComplianceTest
+from submission_checker.detail_log import LogError, read_detail_log
+from submission_checker.layout import (
+    ACCURACY,
+    ACCURACY_LOG,
+    DETAIL_LOG,
+    PERFORMANCE,
+    SUMMARY_LOG,
+    VERDICT_FILES,
+)
+from submission_checker.replies import (
+    INT32_BYTES,
+    Reply,
+    read_replies,
+    repeated_eos,
+    wrong_count,
+    wrong_first_token,
+)
+from submission_checker.run_log import was_audited
+from submission_checker.truncation import write_truncated
+
+FIRST_TOKEN_CHECK = "First token check pass"
+EOS_CHECK = "EOS check pass"
+LENGTH_CHECK = "Sample length check pass"
+PASS, FAIL = "TEST PASS", "TEST FAIL"
+SCORE, MEAN_LENGTH = "Accuracy score", "Mean output tokens"
+
+_TEST06_FAULTS = {
+    FIRST_TOKEN_CHECK: "the first token reported is not the reply's first token",
+    EOS_CHECK: "the reply ends in more than one EOS",
+    LENGTH_CHECK: "the token count reported is not the reply's length",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    test: str
+    problems: Sequence[str]
+    """Why it failed, in words."""
+    text: str
+    """The content of the official verdict file."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+
+def audit_config(rules: ComplianceTest) -> str:
+    """The content of the file that turns a run into a compliance run."""
+    settings = {
+        "mode": 2,  # performance
+        "accuracy_log_rng_seed": AUDIT_LOG_SEED,
+        "accuracy_log_sampling_target": rules.logged_samples,
+        "min_query_count": rules.min_queries,
+        "min_duration": 0,
+        "sample_concatenate_permutation": 0,
+        "performance_issue_unique": int(rules.issue_unique),
+    }
+    return "".join(f"*.*.{key} = {value}\n" for key, value in settings.items())
+
+
+def verify_test06(run: Path, eos_ids: Collection[int]) -> Verification:
+    """`run` is the folder of LoadGen's logs, whose token ids are int32."""
+    replies, scenario, unusable = _evidence(run)
+    faults = reply_faults(replies, INT32_BYTES, eos_ids, offline=scenario == "Offline")
+    problems = [*unusable, *filter(None, faults.values())]
+    lines = [
+        f"{check}: {not (unusable or faults[check]) if check in faults else 'Skipped'}"
+        for check in _TEST06_FAULTS
+    ]
+    lines.append(f"TEST06 verification {'failed' if problems else 'complete'}")
+    return Verification("TEST06", problems, "\n".join(lines) + "\n")
+
+
+def verify_test07(
+    run: Path, rules: ComplianceTest, score: float | None, scorer_output: str = ""
+) -> Verification:
+    """`score` is the `exact_match` of the run's logged replies, or None if there is none."""
+    replies, _, problems = _evidence(run)
+    least = rules.min_score or 0
+    if score is None:
+        problems.append("the replies have no score")
+    elif not score >= least:
+        problems.append(f"the score in performance mode is {score:g}, under the {least:g} needed")
+    figures = {
+        "Total samples": len(replies),
+        SCORE: score,
+        "Accuracy threshold": least,
+        "Accuracy check pass": not problems,
+    }
+    return _verdict("TEST07", problems, figures, preface=scorer_output)
+
+
+def verify_test09(run: Path, rules: ComplianceTest) -> Verification:
+    replies, _, problems = _evidence(run)
+    lengths = [len(reply.data) // INT32_BYTES for reply in replies] or [0]
+    mean, low, high = fmean(lengths), rules.min_output_tokens or 0, rules.max_output_tokens
+    long_enough, short_enough = mean >= low, high is None or mean <= high
+    if replies and not (long_enough and short_enough):
+        bound = f"over the {high:g} allowed" if long_enough else f"under the {low:g} needed"
+        problems.append(f"the mean reply has {mean:.2f} tokens, {bound}")
+    figures = {
+        "Total samples": len(replies),
+        MEAN_LENGTH: f"{mean:.2f}",
+        "Min output tokens": min(lengths),
+        "Max output tokens": max(lengths),
+        "Std deviation": f"{pstdev(lengths):.2f}",
+        "Min threshold": low,
+        "Max threshold": high,
+        "Min check pass": long_enough,
+        "Max check pass": short_enough,
+    }
+    return _verdict("TEST09", problems, figures)
+
+
+def write_verification(verification: Verification, run: Path, folder: Path) -> None:
+    """Fill `folder`, a submission's TESTnn, with the verdict and the logs that go with it."""
+    (folder / ACCURACY).mkdir(parents=True, exist_ok=True)
+    (folder / VERDICT_FILES[verification.test]).write_text(verification.text, encoding="utf-8")
+    copies = {ACCURACY_LOG: ACCURACY}
+    if verification.test != "TEST06":
+        copies = {DETAIL_LOG: PERFORMANCE, SUMMARY_LOG: PERFORMANCE}
+        if (run / ACCURACY_LOG).exists():
+            write_truncated(run / ACCURACY_LOG, "", folder / ACCURACY)
+    for name, place in copies.items():
+        if (run / name).exists():
+            (folder / place).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(run / name, folder / place / name)
+
+
+def reply_faults(
+    replies: Sequence[Reply], width: int, eos_ids: Collection[int], *, offline: bool
+) -> dict[str, str | None]:
+    """Each of TEST06's checks that applies, with what it found wrong."""
+    culprits = {} if offline else {FIRST_TOKEN_CHECK: wrong_first_token(replies, width)}
+    culprits[EOS_CHECK] = repeated_eos(replies, width, eos_ids)
+    culprits[LENGTH_CHECK] = wrong_count(replies, width)
+    return {
+        check: f"{_TEST06_FAULTS[check]} in {len(bad)} of {len(replies)} replies, "
+        f"such as that to sample {bad[0].sample}"
+        if bad
+        else None
+        for check, bad in culprits.items()
+    }
+
+
+def _evidence(run: Path) -> tuple[list[Reply], str | None, list[str]]:
+    """The logged replies, LoadGen's scenario, and why the logs prove nothing."""
+    try:
+        log, replies = read_detail_log(run / DETAIL_LOG), read_replies(run / ACCURACY_LOG)
+    except LogError as error:
+        return [], None, [str(error)]
+    problems = []
+    if not was_audited(log):
+        problems.append("LoadGen read no audit settings, so this was an ordinary run")
+    if not replies:
+        problems.append("LoadGen logged no replies, so there is nothing to verify")
+    elif "result_validity" not in log.values:
+        problems.append("this is not a finished performance run")
+    return replies, log.values.get("effective_scenario"), problems
+
+
+def _verdict(
+    test: str, problems: list[str], figures: dict[str, object], preface: str = ""
+) -> Verification:
+    # The official checker passes a file that holds these words anywhere.
+    lines = [preface.replace(PASS, PASS.lower())] if preface else []
+    lines += [f"{test} verification", *(f"{name}: {value}" for name, value in figures.items())]
+    lines += [f"Problem: {problem.replace(PASS, PASS.lower())}" for problem in problems]
+    lines.append(FAIL if problems else PASS)
+    return Verification(test, problems, "\n".join(lines) + "\n")
