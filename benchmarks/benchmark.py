@@ -1,7 +1,10 @@
 """The definition of a benchmark. Field names are the keys of its TOML file."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+
+from benchmarks.rounds import LATEST_ROUND
 
 SCENARIOS = ("Offline", "Server", "Interactive", "SingleStream")
 TARGET_METRICS = ("exact_match", "rouge1", "rouge2", "rougeL", "rougeLsum", "gsm8k", "mbxp")
@@ -9,6 +12,8 @@ LENGTH_METRICS = ("tokens_per_sample", "gen_len")
 COMPLIANCE_TESTS = ("TEST06", "TEST07", "TEST09")
 AUDIT_LOG_SEED = 720381539243781796
 """With it, LoadGen chooses the replies that a compliance run logs."""
+
+_PRECISION = r"(nv|mx)?fp\d+|bf16|int\d|w\d+a\d+|awq|gptq|quantized|dynamic|kv"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,6 +95,8 @@ class Benchmark:
     description: str = ""
     rounds: tuple[str, ...] = ()
     """The MLPerf rounds that have it. None do, if it is not official."""
+    round: str = LATEST_ROUND
+    """The one whose rules these are. It is chosen on loading, and is no key of the file."""
     edge: bool = False
     model: str
     eos_token_ids: tuple[int, ...] = ()
@@ -120,6 +127,11 @@ class Benchmark:
         return bool(self.rounds)
 
     @property
+    def restricts_speculation(self) -> bool:
+        """Whether speculating is a deviation wherever a scenario does not allow it."""
+        return self.official or any(rules.speculation for rules in self.scenarios.values())
+
+    @property
     def accuracy_targets(self) -> dict[str, float]:
         """The lowest passing value of each metric."""
         accuracy = self.accuracy
@@ -133,6 +145,14 @@ class Benchmark:
     def accuracy_ceilings(self) -> dict[str, float]:
         """The highest passing value of each metric."""
         return {name: band.most for name, band in self.accuracy.length.items() if band.most}
+
+    def is_model(self, name_or_folder: str) -> bool:
+        """MLPerf allows any copy of the model, quantized too. Only its name tells us of that."""
+        if not self.official:
+            return name_or_folder == self.model
+        own = (self.model.rpartition("/")[2], self.loadgen_key.removesuffix("-edge"))
+        pattern = f".*({'|'.join(map(_letters, own))})({_PRECISION})*"
+        return any(re.fullmatch(pattern, _letters(part)) for part in name_or_folder.split("/"))
 
     def for_accuracy(self) -> "Benchmark":
         """With the data and the output limit of an accuracy run."""
@@ -149,3 +169,7 @@ class Benchmark:
         return replace(
             self, dataset=test.dataset or self.dataset, samples=test.samples or self.samples
         )
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())

@@ -13,6 +13,7 @@ from benchmarks.table import BenchmarkError, Table, read_table, suggest
 DEFAULT_BENCHMARK = "smollm2-135m"
 
 _FOLDER = Path(__file__).parent
+_KEYS = ["extends", *(key for key in keys_of(Benchmark) if key != "round")]
 _ALIASES = {"llama2-70b": "llama2-70b-99.9"}  # Every round has it, and passing it passes both.
 
 
@@ -59,7 +60,7 @@ def _load_bundled(name: str, round: str | None) -> Benchmark:
 
 
 def _read(path: Path) -> Table:
-    table = read_table(path, ["extends", *keys_of(Benchmark)])
+    table = read_table(path, _KEYS)
     if (extends := table.text("extends")) is None:
         return table
     if (name := _bundled_name(extends)) is None:

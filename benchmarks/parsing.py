@@ -42,6 +42,7 @@ def parse_benchmark(table: Table, round: str | None) -> Benchmark:
         name=name,
         description=table.text("description") or "",
         rounds=rounds,
+        round=round,
         edge=table.boolean("edge"),
         model=table.text("model") or table.missing("model"),
         eos_token_ids=table.token_ids("eos_token_ids"),

@@ -1,14 +1,63 @@
 """The backend's flags, and the backend that they make."""
 
 import argparse
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
 
-from backends import Backend
-from harness.flags import name, number, whole
+from accuracy.arguments import name, whole
+from backends import Backend, BackendOptions
+from backends.http.dialects import DIALECTS
+from backends.registry import BUILT_IN, backend_names, make_plug_in
+from harness.console import say, warn
+from harness.errors import SetupError
+from harness.flags import number
+
+_ENGINE_OPTIONS = (
+    "max_batch_size",
+    "threads",
+    "speculative_steps",
+    "draft_head",
+    "delayed_sampling",
+    "prompt_lookup",
+)
+_SERVER_OPTIONS = ("url", "api", "header", "extra_body", "launch", "ready_timeout", "workers")
+_LAUNCH_TIMEOUT_S = 3600.0
+_LONGEST_HOLD_S = 0.5
 
 
 def add_backend_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("backend").add_argument
-    add("--backend", choices=("local",), default="local", help="local: the built-in engine")
+    add(
+        "--backend",
+        type=_backend_name,
+        metavar="NAME",
+        help=f"{', '.join(BUILT_IN)}, or a plug-in's (default: local, or detected from --url)",
+    )
+    add(
+        "--url",
+        "--api-server",
+        type=name,
+        action="append",
+        help="a server, with or without /v1; repeat it for a fleet. The key is OPENAI_API_KEY",
+    )
+    add("--api-model-name", type=name, metavar="NAME", help=argparse.SUPPRESS)
+    add(
+        "--api",
+        choices=("completions", "chat"),
+        help="(default: completions of token ids where the server takes them, else chat)",
+    )
+    add("--header", type=_header, action="append", metavar="K=V", help="for every request")
+    add("--extra-body", type=_json_object, metavar="JSON", help="fields for every request")
+    add("--launch", type=name, metavar="COMMAND", help="start this server, and stop it at the end")
+    add(
+        "--ready-timeout",
+        type=number(0),
+        metavar="SECONDS",
+        help="the longest wait for a server (default: 5; 3600 if it is loading or was launched)",
+    )
     add(
         "--stall-timeout",
         type=number(0.001),
@@ -16,12 +65,24 @@ def add_backend_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="fail when requests wait this long without any of them getting a token (default: 300)",
     )
+    add(
+        "--workers",
+        type=whole(0, 256),
+        metavar="N",
+        help="processes that read the streams; 0 is none (default: added as the load needs them)",
+    )
+    add("--resume", action="store_true", help="go on with the accuracy run in --output-dir")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--max-batch-size", type=whole(1), metavar="N", help="the most requests in one step")
-    add("--context-length", type=whole(1), metavar="N", help="room for a prompt and its reply")
+    add(
+        "--context-length",
+        type=whole(1),
+        metavar="N",
+        help="room for a prompt and its reply; also that of a server which does not tell its own",
+    )
     add("--threads", type=whole(1), metavar="N", help="(default: the cores that we may use)")
     add(
         "--speculative-steps",
@@ -41,17 +102,100 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="launch each step before reading the last one's tokens (default: off on a CPU)",
     )
+    add(
+        "--prompt-lookup",
+        action=argparse.BooleanOptionalAction,
+        help="draft by copying where the text repeats "
+        "(default: only beside a head from train-head)",
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    """Who serves a run, as far as the flags say."""
+
+    backend: str | None
+    """None is for the server to tell."""
+    urls: tuple[str, ...] = ()
+    launch: str | None = None
+    tokenizer: str | None = None
+    """One that the user named."""
+
+
+def resolve_serving(args: argparse.Namespace) -> Serving:
+    urls = tuple(args.url or ())
+    if not urls and args.launch:
+        if not (port := re.search(r"--port[= ]+(\d+)", args.launch)):
+            raise SetupError("--launch needs --url, or a --port in its command, to find the server")
+        urls = (f"http://127.0.0.1:{port[1]}",)
+    if not urls and args.backend == "openai" and (base := os.environ.get("OPENAI_BASE_URL")):
+        urls = (base,)
+    if not urls and args.backend in DIALECTS:
+        raise SetupError(f"--backend {args.backend} needs --url, or --launch")
+    backend = args.backend or (None if urls else "local")
+    if backend == "local" and (given := _given(args, _SERVER_OPTIONS)):
+        raise SetupError(f"{given[0]} is for a server: give --url, and not --backend local")
+    tokenizer = args.tokenizer or (args.model if args.api_model_name else None)
+    return Serving(backend, urls, args.launch, tokenizer)
 
 
 def make_backend(args: argparse.Namespace, model: str) -> Backend:
-    from backends.local import LocalBackend
+    serving = resolve_serving(args)
+    if serving.backend == "local":
+        from backends.local import LocalBackend
 
-    return LocalBackend(
-        model,
-        max_batch_size=args.max_batch_size,
-        context_length=args.context_length,
-        threads=args.threads,
-        speculative_steps=args.speculative_steps,
-        draft_head=args.draft_head,
-        delayed_sampling=args.delayed_sampling,
+        engine = {option: getattr(args, option) for option in _ENGINE_OPTIONS}
+        return LocalBackend(model, context_length=args.context_length, **engine)
+    for flag in _given(args, _ENGINE_OPTIONS):
+        warn(f"{flag} has no effect: it is for the local engine, and a server has its own flags")
+    options = BackendOptions(
+        model=args.api_model_name or args.model or (None if serving.urls else model),
+        urls=serving.urls,
+        api=args.api,
+        headers=dict(args.header or ()),
+        extra_body=args.extra_body or {},
     )
+    if serving.backend and serving.backend not in DIALECTS:
+        return make_plug_in(serving.backend, options)
+    from backends.http.server import ServerBackend
+
+    patient = args.launch and args.ready_timeout is None
+    return ServerBackend(
+        options,
+        dialect=serving.backend,
+        context_length=args.context_length,
+        workers=args.workers,
+        ready_timeout_s=_LAUNCH_TIMEOUT_S if patient else args.ready_timeout,
+        hold_s=min(_LONGEST_HOLD_S, args.stall_timeout / 4),
+        say=say,
+    )
+
+
+def _given(args: argparse.Namespace, options: tuple[str, ...]) -> list[str]:
+    return [f"--{each.replace('_', '-')}" for each in options if getattr(args, each) is not None]
+
+
+def _backend_name(text: str) -> str:
+    if text not in BUILT_IN and text not in (names := backend_names()):
+        raise argparse.ArgumentTypeError(f"invalid choice {text!r}; there are {', '.join(names)}")
+    return text
+
+
+def _header(text: str) -> tuple[str, str]:
+    """The value may be a key, so no message shows it."""
+    if not (found := re.fullmatch(r"([\w.-]+) *[=:] *(.*)", text.strip(), re.ASCII)):
+        raise argparse.ArgumentTypeError("needs NAME=VALUE, on one line")
+    if found[1].lower() in ("content-length", "transfer-encoding", "accept-encoding"):
+        raise argparse.ArgumentTypeError(f"cannot set {found[1]}, which the client sets itself")
+    return found[1], found[2]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""needs a JSON object, such as '{"priority": 1}'""")
+    return value

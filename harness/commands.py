@@ -4,17 +4,24 @@ import argparse
 from collections.abc import Sequence
 from functools import partial
 from importlib import metadata
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from accuracy import cli as score_command
+from accuracy.arguments import name, path, whole
+from accuracy.errors import ScoringError
 from backends import BackendError
 from benchmarks import BenchmarkError
 from dataset import DatasetError
 from harness import flags
+from harness.aliases import add_aliases, settle_scenario
 from harness.backend import add_backend_flags, add_engine_flags, make_backend
-from harness.console import say
+from harness.console import say, show
 from harness.errors import Exit, SetupError
 from harness.tasks import run_interruptibly
+from submission_checker import cli as check_command
+
+if TYPE_CHECKING:
+    from harness.settings import Settings
 
 _RUN_EXAMPLES = """\
 examples:
@@ -22,6 +29,8 @@ examples:
   loadgen-harness run --scenario Server --target-qps 1.5
   loadgen-harness run --accuracy --dataset questions.jsonl --samples 32
   loadgen-harness run --model Qwen/Qwen3-0.6B --max-new-tokens 64 --output-dir runs/qwen
+  loadgen-harness run --url http://127.0.0.1:8000 --input-len 1024 --output-len 128
+  loadgen-harness run --benchmark llama3.1-8b --dataset cnn_eval.json --url http://127.0.0.1:8000
 
 exit status:
   0 valid, 1 invalid or failed, 2 could not start, 130 interrupted"""
@@ -32,8 +41,19 @@ examples:
   loadgen-harness prepare --dataset long.jsonl --overlong truncate --output samples.jsonl"""
 
 _SCORE_EXAMPLES = """\
+examples:
+  loadgen-harness score runs/qwen
+  loadgen-harness score --benchmark llama3.1-8b --dataset-file cnn_eval.json \\
+      --mlperf-accuracy-file mlperf_log_accuracy.json"""
+
+_CHECK_EXAMPLES = """\
 example:
-  loadgen-harness score runs/qwen"""
+  loadgen-harness check --input submission --version v6.0 --strict"""
+
+_BENCHMARKS_EXAMPLES = """\
+examples:
+  loadgen-harness benchmarks
+  loadgen-harness benchmarks deepseek-r1 --round v5.1"""
 
 _TRAIN_HEAD_EXAMPLES = """\
 examples:
@@ -62,9 +82,9 @@ def build_parser() -> argparse.ArgumentParser:
         parser_class=new_parser,  # type: ignore[call-overload]
     )
 
-    def add_command(name: str, summary: str, examples: str) -> argparse.ArgumentParser:
+    def add_command(word: str, summary: str, examples: str) -> argparse.ArgumentParser:
         command: argparse.ArgumentParser = commands.add_parser(
-            name, help=summary, description=f"{summary.capitalize()}.", epilog=examples
+            word, help=summary, description=f"{summary.capitalize()}.", epilog=examples
         )
         return command
 
@@ -77,21 +97,33 @@ def build_parser() -> argparse.ArgumentParser:
     flags.add_load_flags(run)
     add_backend_flags(run)
     add_engine_flags(run)
+    score_command.add_scoring_flags(run)
+    add_aliases(run)
 
     prepare = add_command("prepare", "tokenize a data set and show its lengths", _PREPARE_EXAMPLES)
     prepare.set_defaults(command=_prepare)
     flags.add_benchmark_flags(prepare)
     flags.add_data_flags(prepare, generating=False)
     prepare.add_argument(
-        "--context-length", type=flags.whole(1), metavar="N", help="room for a prompt and its reply"
+        "--context-length", type=whole(1), metavar="N", help="room for a prompt and its reply"
     )
     prepare.add_argument(
-        "--output", type=flags.path, metavar="FILE.jsonl", help="write input_ids and reference here"
+        "--output", type=path, metavar="FILE.jsonl", help="write input_ids and reference here"
     )
+    add_aliases(prepare)
 
     score = add_command("score", "score an accuracy run", _SCORE_EXAMPLES)
     score.set_defaults(command=score_command.run)
     score_command.add_arguments(score)
+
+    check = add_command("check", "check a submission tree", _CHECK_EXAMPLES)
+    check.set_defaults(command=check_command.run)
+    check_command.add_arguments(check)
+
+    catalog = add_command("benchmarks", "list the benchmarks, or show one", _BENCHMARKS_EXAMPLES)
+    catalog.set_defaults(command=_benchmarks)
+    catalog.add_argument("benchmark", nargs="?", type=name, metavar="NAME|FILE.toml")
+    flags.add_round_flag(catalog)
 
     train = add_command("train-head", "train a draft head for a model", _TRAIN_HEAD_EXAMPLES)
     train.set_defaults(command=_train_head)
@@ -111,15 +143,36 @@ def _run(args: argparse.Namespace) -> Exit:
     from harness.runner import Runner
     from harness.settings import resolve_settings
 
+    settle_scenario(args)
     settings = resolve_settings(args)
+    _speculate_by_the_rules(args, settings)
     results = run_interruptibly(Runner(settings, make_backend(args, settings.model)).run())
     return Exit.VALID if all(result.status == "valid" for result in results) else Exit.NOT_VALID
+
+
+def _speculate_by_the_rules(args: argparse.Namespace, settings: "Settings") -> None:
+    """Left to itself, the engine speculates whenever the model has a head."""
+    is_asked_for = args.speculative_steps is not None or args.draft_head
+    is_ruled_out = settings.benchmark.restricts_speculation and not settings.rules.speculation
+    if is_ruled_out and not is_asked_for:
+        args.speculative_steps = 0
 
 
 def _prepare(args: argparse.Namespace) -> Exit:
     from harness.prepare import prepare
 
     prepare(args)
+    return Exit.VALID
+
+
+def _benchmarks(args: argparse.Namespace) -> Exit:
+    from harness.catalog import list_benchmarks, show_benchmark
+
+    show(
+        show_benchmark(args.benchmark, args.round)
+        if args.benchmark
+        else list_benchmarks(args.round)
+    )
     return Exit.VALID
 
 
@@ -134,7 +187,7 @@ def execute(argv: Sequence[str] | None) -> int:
     try:
         args = build_parser().parse_args(argv)
         return int(args.command(args))
-    except (SetupError, BenchmarkError, DatasetError, BackendError) as error:
+    except (SetupError, BenchmarkError, DatasetError, BackendError, ScoringError) as error:
         say(f"error: {error}")
         return Exit.COULD_NOT_START
     except OSError as error:

@@ -3,11 +3,11 @@
 import argparse
 import math
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
-from benchmarks import DEFAULT_BENCHMARK, LATEST_ROUND, ROUNDS, SCENARIOS
+from accuracy.arguments import LARGEST, name, path, whole
+from benchmarks import DEFAULT_BENCHMARK, ROUNDS, SCENARIOS
 
-_LARGEST = 10**9
+_MODES = ("performance", "accuracy", "both")
 
 
 def number(least: float) -> Callable[[str], float]:
@@ -16,35 +16,13 @@ def number(least: float) -> Callable[[str], float]:
             value = float(text)
         except ValueError:
             value = math.nan
-        if not least <= value <= _LARGEST:
+        if not least <= value <= LARGEST:
             raise argparse.ArgumentTypeError(
-                f"needs a number from {least:g} to {_LARGEST:,}, not {text!r}"
+                f"needs a number from {least:g} to {LARGEST:,}, not {text!r}"
             )
         return value
 
     return parse
-
-
-def whole(least: int, most: int = _LARGEST) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(
-                f"needs a whole number from {least} to {most:,}, not {text!r}"
-            )
-        return int(text)
-
-    return parse
-
-
-def name(text: str) -> str:
-    """An unset shell variable must not pass for the default, or for the current folder."""
-    if not text.strip():
-        raise argparse.ArgumentTypeError("is empty")
-    return text
-
-
-def path(text: str) -> Path:
-    return Path(name(text))
 
 
 def any_case(choices: Iterable[str]) -> Callable[[str], str]:
@@ -58,34 +36,36 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--scenario",
         type=any_case(SCENARIOS),
         choices=SCENARIOS,
-        default="Offline",
         help="how LoadGen sends requests (default: Offline)",
     )
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument(
+    add(
         "--mode",
-        type=str.lower,
-        choices=("performance", "accuracy", "both"),
+        type=any_case((*_MODES, *SCENARIOS)),
+        choices=(*_MODES, *SCENARIOS),  # DeepSeek-R1's reference names its scenario so.
+        metavar=f"{{{','.join(_MODES)}}}",
         help="measure speed, score the replies, or one after the other (default: performance)",
     )
-    mode.add_argument(
-        "--accuracy",
-        dest="mode",
-        action="store_const",
-        const="accuracy",
-        help="short for --mode accuracy",
-    )
+    add("--accuracy", action="store_true", help="short for --mode accuracy")
+    add_round_flag(parser)
     add(
-        "--round",
-        choices=list(ROUNDS),
-        default=LATEST_ROUND,
-        help="the MLPerf round whose LoadGen seeds to use (default: %(default)s)",
+        "--scorer",
+        type=name,
+        metavar="NAME",
+        help="a task for every row, such as math500 (default: the benchmark's, or by the columns)",
     )
     add(
         "--output-dir",
         type=path,
         metavar="DIR",
         help="where to write the run (default: a fresh folder under results/)",
+    )
+
+
+def add_round_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--round",
+        choices=list(ROUNDS),
+        help="the MLPerf round, for its rules and seeds (default: the benchmark's newest)",
     )
 
 
@@ -98,17 +78,34 @@ def add_benchmark_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME|FILE.toml",
         help="the source of every default below (default: %(default)s)",
     )
-    add("--model", type=name, metavar="NAME|DIR", help="a Hugging Face name, or a folder")
+    add(
+        "--model",
+        type=name,
+        metavar="NAME|DIR",
+        help="a Hugging Face name or a folder; with --url, the served name",
+    )
 
 
 def add_data_flags(parser: argparse.ArgumentParser, *, generating: bool) -> None:
     add = parser.add_argument_group("data").add_argument
     add(
-        "--dataset", type=name, metavar="FILE", help="JSONL with `prompt` or `messages` in each row"
+        "--dataset",
+        type=name,
+        metavar="FILE",
+        help="JSONL, JSON, CSV, Parquet, pickle or text; or the folder of an MLPerf download",
     )
     add("--prompt-column", type=name, metavar="NAME", help="the column that holds the prompt")
     add("--reference-column", type=name, metavar="NAME", help="the column of right answers")
     add("--samples", type=whole(1), metavar="N", help="use the first N rows")
+    add("--skip-samples", type=whole(0), default=0, metavar="N", help="leave out N rows first")
+    add("--input-len", "--isl", type=whole(1), metavar="N", help="make up prompts of N tokens")
+    add(
+        "--output-len",
+        "--osl",
+        type=_new_tokens,
+        metavar="N",
+        help="and run each reply to N tokens",
+    )
     add("--tokenizer", type=name, metavar="NAME|DIR", help="if it is not the model's own")
     add("--max-input-tokens", type=whole(1), metavar="N", help="longest prompt, template included")
     add("--max-new-tokens", type=_new_tokens, metavar="N", help="longest reply; 2 or more")
@@ -120,13 +117,15 @@ def add_data_flags(parser: argparse.ArgumentParser, *, generating: bool) -> None
     )
     if generating:
         add("--ignore-eos", action="store_true", help="run every reply to --max-new-tokens")
-        add(
-            "--seed",
-            type=whole(0, 2**64 - 1),
-            default=0,
-            metavar="N",
-            help="for a benchmark that samples its tokens (default: 0)",
-        )
+    else:
+        add("--accuracy", action="store_true", help="the accuracy run's data, where it has its own")
+    add(
+        "--seed",
+        type=whole(0, 2**64 - 1),
+        default=0,
+        metavar="N",
+        help="for made-up prompts, and a benchmark that samples its tokens (default: 0)",
+    )
 
 
 def _new_tokens(text: str) -> int:

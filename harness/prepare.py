@@ -4,21 +4,25 @@ import argparse
 
 from benchmarks import load_benchmark
 from dataset import length_statistics, load_tokenizer, write_samples
+from harness.console import show
 from harness.data import resolve_data
 from harness.errors import SetupError
 
 
 def prepare(args: argparse.Namespace) -> None:
-    data = resolve_data(args, load_benchmark(args.benchmark))
-    if args.output and args.output.exists() and args.output.samefile(data.path):
+    benchmark = load_benchmark(args.benchmark)
+    data = resolve_data(args, benchmark.for_accuracy() if args.accuracy else benchmark)
+    file = data.source.file
+    if file and args.output and args.output.exists() and args.output.samefile(file.path):
         raise SetupError(f"--output {args.output} is the data set itself. Name another file.")
-    samples = data.build(load_tokenizer(data.tokenizer), args.context_length).samples
-    lengths = length_statistics(samples)
-    print(lengths)
-    print(
-        f"With {data.max_new_tokens:,} new tokens, the longest needs a context length of "
-        f"{lengths.max + data.max_new_tokens}."
+    prepared = data.build(load_tokenizer(data.tokenizer or benchmark.model), args.context_length)
+    limits = {sample.max_new_tokens or data.max_new_tokens for sample in prepared.samples}
+    new_tokens = f"{min(limits):,}" + (f" to {max(limits):,}" if len(limits) > 1 else "")
+    show(str(length_statistics(prepared.samples)))
+    show(
+        f"With {new_tokens} new tokens, the longest needs a context length of "
+        f"{prepared.context_needed}."
     )
     if args.output:
-        write_samples(samples, args.output)
-        print(f"Wrote {args.output}")
+        write_samples(prepared.samples, args.output)
+        show(f"Wrote {args.output}")

@@ -1,20 +1,25 @@
 """One mode's run, as far as it has come, and the result that this makes."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from accuracy.run_files import REQUESTS
 from backends import BackendInfo
-from dataset import Prepared
-from harness import run_folder
-from harness.deviations import accuracy_targets, deviations
+from backends.metering import Readings
+from harness import launch, run_folder
+from harness.cautions import Cautions, bottlenecks
+from harness.deviations import accuracy_ceilings, accuracy_targets, deviations
 from harness.ledger import Ledger
 from harness.load import Load, Mode
-from harness.metrics import measure, spread, with_loadgen_figures
+from harness.metrics import by_endpoint, measure, spread, with_loadgen_figures
 from harness.result import ClientCost, RequestCounts, RunResult, Status, TokenCounts
 from harness.settings import Settings
+from harness.speculation import Speculation, by_server
 from harness.system import describe_system, peak_rss_mib
 from harness.verdict import failure_reasons, logged_errors, missed_rules
+from harness.workload import Workload
 from submission_checker import DetailLog
 
 
@@ -26,14 +31,21 @@ class Run:
     load: Load
     """The load in the settings, with the rate filled in where the run sized itself."""
     info: BackendInfo | None = None
-    prepared: Prepared | None = None
+    workload: Workload | None = None
     ledger: Ledger = field(init=False)
+    cautions: Cautions = field(init=False, default_factory=Cautions)
+    readings: Readings = field(init=False, default_factory=Readings)
 
     def __post_init__(self) -> None:
-        self.ledger = Ledger(self.folder / run_folder.REQUESTS)
+        self.ledger = Ledger(self.folder / REQUESTS)
+
+    @property
+    def max_concurrency(self) -> int | None:
+        limits = (self.settings.max_concurrency, self.info and self.info.max_concurrency)
+        return min(filter(None, limits), default=None)
 
     def start_afresh(self) -> None:
-        self.ledger = Ledger(self.folder / run_folder.REQUESTS)
+        self.ledger, self.cautions = Ledger(self.folder / REQUESTS), Cautions()
         for log in self.folder.glob(run_folder.LOADGEN_LOGS):
             log.unlink()
 
@@ -61,67 +73,100 @@ class Run:
         self, status: Status, reasons: list[str], log: DetailLog | None = None
     ) -> RunResult:
         """`log` is that of a run in which every request succeeded."""
-        rows = self.ledger.rows
+        ledger, readings = self.ledger, self.readings
+        rows = ledger.rows
         completed = [row for row in rows if row.error is None]
         tokens = TokenCounts(
             input=sum(row.input_tokens for row in completed),
             output=sum(row.output_tokens for row in completed),
         )
-        figures = measure(rows, whole=log is not None)
+        figures = measure(rows, whole=log is not None and not ledger.resumed)
         if log is not None and self.mode == "performance":
             figures = with_loadgen_figures(figures, log, tokens.output)
+        speculation = self._speculation()
         return RunResult(
             benchmark=self.settings.benchmark.name,
             scenario=self.settings.scenario,
             mode=self.mode,
-            backend=self.info.name if self.info else self.settings.backend,
+            backend=self.info.name if self.info else self.settings.serving.backend or "unknown",
             model=self.info.model if self.info else self.settings.model,
             status=status,
             reasons=reasons,
-            deviations=[
-                *deviations(self.settings, self.mode, self.prepared),
-                *(self.info.deviations if self.info else ()),
-            ],
+            deviations=list(self._deviations(speculation)),
+            warnings=list(self._warnings()),
             requests=RequestCounts(
                 issued=self.ledger.issued, completed=len(completed), failed=self.ledger.failed
             ),
             tokens=tokens,
+            retokenized=sum(row.retokenized for row in completed),
+            resumed=ledger.resumed,
             last_reply_s=max((row.done_s for row in rows), default=None),
             **vars(figures),
-            speculation=self.ledger.drafts.summary(self.info.speculative_steps)
-            if self.info
-            else None,
+            endpoints=by_endpoint(rows, figures),
+            speculation=speculation,
             client=ClientCost(
-                cpu_s=round(self.ledger.cpu_s, 3),
-                peak_rss_mib=peak_rss_mib(),
+                cpu_s=round(ledger.cpu_s + readings.workers_cpu_s, 3),
+                peak_rss_mib=round(peak_rss_mib() + readings.workers_rss_mib, 1),
+                workers=readings.workers,
                 send_lag_ms=spread(row.sent_s - row.scheduled_s for row in rows),
             ),
             settings=self._effective_settings(),
             system=describe_system(),
         )
 
+    def _speculation(self) -> Speculation | None:
+        steps = self.info.speculative_steps if self.info else 0
+        read = self.readings.speculation
+        return self.ledger.drafts.summary(steps) or (read and by_server(read, steps))
+
+    def _deviations(self, speculation: Speculation | None) -> Iterator[str]:
+        settings, info, workload = self.settings, self.info, self.workload
+        yield from deviations(settings, self.mode, workload and workload.prepared, info)
+        if info is None or workload is None:
+            return
+        yield from info.deviations
+        if workload.prompt_form == "messages":
+            yield "the server applies its own chat template"
+        if self.cautions.saw_cache_hits or self.readings.cached_tokens:
+            yield "prompts were served from a prefix cache"
+        if speculation and not info.speculative_steps and settings.benchmark.restricts_speculation:
+            yield "the server speculates, and does not tell its number of steps"
+
+    def _warnings(self) -> Iterator[str]:
+        yield from self.cautions.texts()
+        if (cached := self.readings.cached_tokens) and not self.cautions.saw_cache_hits:
+            yield f"the server's metrics show {cached:,} prompt tokens from its prefix cache"
+        limit = None
+        if self.ledger.held_back:
+            limit = "--max-concurrency"
+            if (most := self.max_concurrency) != self.settings.max_concurrency:
+                limit = "a connection"
+                yield (
+                    f"requests waited, since this process can hold only {most:,} connections. "
+                    "If the server takes more at once, raise the hard limit on open files"
+                )
+        if self.mode == "performance":
+            paced = self.load.scenario != "Offline"
+            yield from bottlenecks(self.ledger.rows, self.readings, paced=paced, limit=limit)
+
     def _effective_settings(self) -> dict[str, Any]:
         settings, data = self.settings, self.settings.data
+        prepared, command = self.workload and self.workload.prepared, settings.serving.launch
         return {
             "round": settings.round,
-            "dataset": str(data.path),
-            "dataset_sha256": data.sha256,
-            "prompt_column": data.prompt_column,
-            "reference_column": data.reference_column,
-            "samples": len(data.rows),
-            "tokenizer": data.tokenizer,
-            "max_input_tokens": data.max_input_tokens,
-            "max_new_tokens": data.max_new_tokens,
-            "overlong": data.overlong,
+            **data.as_settings(),
             "ignore_eos": settings.ignore_eos,
             "sampling": asdict(settings.benchmark.sampling),
             "seed": settings.seed,
-            "accuracy_targets": accuracy_targets(settings, self.prepared),
+            "accuracy_targets": accuracy_targets(settings, prepared),
+            "accuracy_ceilings": accuracy_ceilings(settings, prepared),
             "user_conf": settings.user_conf and str(settings.user_conf.absolute()),
             "loadgen": asdict(self.load),
             "self_sized": self.load.target_qps != settings.load.target_qps,
             "max_concurrency": settings.max_concurrency,
             "stall_timeout_s": settings.stall_timeout_s,
             "context_length": self.info and self.info.context_length,
+            "prompt_form": self.workload and self.workload.prompt_form,
+            "launch": command and launch.shown(command),
             "backend": self.info and dict(self.info.settings),
         }

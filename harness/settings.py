@@ -1,10 +1,13 @@
 """A run's settings: a flag beats user.conf, which beats the benchmark. Nothing here is slow."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from accuracy.cli import scoring_options
+from accuracy.run import check_scorable
 from benchmarks import ROUNDS, Benchmark, ScenarioRules, load_benchmark
+from harness.backend import Serving, resolve_serving
 from harness.console import say, warn
 from harness.data import Data, name_or_folder, resolve_data
 from harness.errors import SetupError
@@ -22,9 +25,13 @@ class Settings:
     modes: tuple[Mode, ...]
     round: str
     output_dir: Path | None
-    backend: str
+    resume: bool
+    serving: Serving
     model: str
     data: Data
+    """The first mode's."""
+    later_data: Data | None = None
+    """The accuracy run's, where that follows a performance run on other data."""
     seed: int
     ignore_eos: bool
     load: Load
@@ -36,20 +43,30 @@ class Settings:
     def rules(self) -> ScenarioRules:
         return self.benchmark.scenarios.get(self.scenario, ScenarioRules())
 
+    def for_mode(self, mode: Mode) -> "Settings":
+        if mode == "performance" or self.later_data is None:
+            return self
+        data = replace(self.later_data, tokenizer=self.data.tokenizer)
+        return replace(self, data=data, later_data=None)
+
 
 def resolve_settings(args: argparse.Namespace) -> Settings:
-    benchmark = load_benchmark(args.benchmark)
+    benchmark = load_benchmark(args.benchmark, args.round)
     user_conf = args.user_conf or (Path("user.conf") if Path("user.conf").exists() else None)
     load = _resolve_load(args, benchmark, user_conf)
+    modes = MODES if args.mode == "both" else (args.mode or "performance",)
+    data, *later_data = _resolve_data(args, benchmark, modes)
     settings = Settings(
         benchmark=benchmark,
         scenario=args.scenario,
-        modes=MODES if args.mode == "both" else (args.mode or "performance",),
-        round=args.round,
+        modes=modes,
+        round=benchmark.round,
         output_dir=args.output_dir,
-        backend=args.backend,
+        resume=args.resume,
+        serving=resolve_serving(args),
         model=name_or_folder(args.model or benchmark.model),
-        data=resolve_data(args, benchmark),
+        data=data,
+        later_data=next(iter(later_data), None),
         seed=args.seed,
         ignore_eos=args.ignore_eos,
         load=load,
@@ -60,6 +77,19 @@ def resolve_settings(args: argparse.Namespace) -> Settings:
     _check_load(settings)
     _warn_of_the_ignored(args, settings)
     return settings
+
+
+def _resolve_data(
+    args: argparse.Namespace, benchmark: Benchmark, modes: tuple[Mode, ...]
+) -> list[Data]:
+    """One for each mode, or one for both."""
+    defined = [benchmark.for_accuracy() if mode == "accuracy" else benchmark for mode in modes]
+    each = [resolve_data(args, one) for one in defined[: 1 if defined[0] == defined[-1] else 2]]
+    if "accuracy" in modes:
+        scorer, options = args.scorer or each[-1].scorer, scoring_options(args)
+        check_scorable(each[-1].rows, scorer, options)
+        each[-1] = replace(each[-1], scorer=scorer, scoring=options)
+    return each
 
 
 def _resolve_load(args: argparse.Namespace, benchmark: Benchmark, user_conf: Path | None) -> Load:
@@ -76,7 +106,7 @@ def _resolve_load(args: argparse.Namespace, benchmark: Benchmark, user_conf: Pat
     min_queries = args.min_queries or conf.get("min_query_count") or rules.min_queries
     ttft_limit_ms = args.ttft_limit_ms or conf.get("ttft_latency") or rules.ttft_limit_ms
     tpot_limit_ms = args.tpot_limit_ms or conf.get("tpot_latency") or rules.tpot_limit_ms
-    seeds = ROUNDS[args.round]
+    seeds = ROUNDS[benchmark.round]
     return Load(
         scenario=scenario,
         model_key=model_key,
@@ -132,6 +162,7 @@ def _warn_of_the_ignored(args: argparse.Namespace, settings: Settings) -> None:
         ("--target-qps", args.target_qps, server or timed),
         ("--min-duration", args.min_duration, timed),
         ("--min-queries", args.min_queries, timed),
+        ("--scorer", args.scorer, "accuracy" in settings.modes),
     ):
         if value is not None and not applies:
             warn(f"{flag} has no effect in {settings.scenario} {' and '.join(settings.modes)} runs")

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import bundled_benchmarks
 from harness.errors import SetupError
 
 _SCENARIOS = ("Offline", "Server", "SingleStream", "MultiStream")
@@ -16,9 +17,6 @@ _LINE = re.compile(
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,19}")
 _DECIMAL = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _SMALLEST, _LARGEST = 0.0001, 10**12
-_LLM_KEYS = re.compile(
-    r"(llama2-70b|llama3_1-(8b|8b-edge|405b)|mixtral-8x7b|deepseek-r1|gpt-oss-120b)(-interactive)?"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +125,8 @@ def _parse(number: int, text: str, model: str) -> Entry:
 
 def _check_model(found: str, wanted: str) -> None:
     base = wanted.removesuffix("-interactive")
-    if found in ("*", base, f"{base}-interactive") or _LLM_KEYS.fullmatch(found):
+    known = {base, *(each.loadgen_key for each in bundled_benchmarks() if each.official)}
+    if found == "*" or found.removesuffix("-interactive") in known:
         return
     if not re.fullmatch(r"[!-~]+", found) or "*" in found:
         raise ValueError(f"{found!r} is not a model key. Write {wanted}, or * for any model")
