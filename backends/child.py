@@ -115,14 +115,19 @@ class Child:
                 stream.put_nowait(BackendError(cause))
 
 
-def _spawn(module: str, descriptor: int) -> "subprocess.Popen[bytes]":
+def child_environment() -> dict[str, str]:
+    """For `python -P -m` of one of our modules. Without -P, a user's own dataset.py or backends/
+    in the working directory would shadow ours."""
     search_path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    ours = {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+    return os.environ | ours
+
+
+def _spawn(module: str, descriptor: int) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        # -P: a user's own dataset.py or backends/ in the working directory must not shadow ours.
         [sys.executable, "-P", "-m", module, str(descriptor)],
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C is for the harness, which then stops its children
-        env=os.environ
-        | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, search_path))},
+        env=child_environment(),
     )

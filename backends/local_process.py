@@ -1,7 +1,7 @@
 """The engine's side of the local backend.
 
-It speaks to a `Child`: its set-up is (model, options), it answers with a `BackendInfo`, and its jobs
-are `Request`s.
+It speaks to a `Child`: its set-up is (model, options), it answers with a `BackendInfo`, and its
+jobs are `Request`s.
 """
 
 import contextlib

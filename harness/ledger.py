@@ -2,7 +2,8 @@
 
 import json
 import resource
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -24,21 +25,29 @@ class Row:
     finish_reason: str | None
     endpoint: str | None = None
     error: str | None
+    attempts: int = 1
+    retokenized: bool = False
+
+
+ROW_KEYS = tuple(field.name for field in fields(Row))
 
 
 class Ledger:
-    """Entering it starts the file afresh; the block is the timed part of the run."""
+    """The block that it is entered for is the timed part of the run."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, earlier: Sequence[Row] = ()) -> None:
+        """The `earlier` rows are in the file already, and stay. With none, it starts afresh."""
         self._path = path
-        self.rows: list[Row] = []
-        self.issued = 0
+        self.rows = list(earlier)
+        self.resumed = self.issued = len(earlier)
         self.failed = 0
+        self.held_back = False
+        """Whether a request had to wait for the limit on those in flight."""
         self.drafts = DraftTally()
         self.cpu_s = 0.0
 
     def __enter__(self) -> Self:
-        self._file = self._path.open("w", encoding="utf-8", buffering=1)
+        self._file = self._path.open("a" if self.resumed else "w", encoding="utf-8", buffering=1)
         self._cpu_at_start = _cpu_s()
         return self
 
@@ -48,11 +57,13 @@ class Ledger:
         self.cpu_s = _cpu_s() - self._cpu_at_start
         self._file.close()
 
-    def add(self, row: Row, text: str | None = None) -> None:
+    def add(self, row: Row, reply: Mapping[str, object]) -> None:
+        """What `reply` holds goes to the file alone."""
         self.rows.append(row)
         self.failed += row.error is not None
-        fields = asdict(row) if text is None else asdict(row) | {"text": text}
-        self._file.write(json.dumps(fields) + "\n")
+        self._file.write(
+            json.dumps({key: getattr(row, key) for key in ROW_KEYS} | {**reply}) + "\n"
+        )
 
 
 def _cpu_s() -> float:

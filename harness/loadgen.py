@@ -51,16 +51,16 @@ class LoadGen:
             raise LoadGenError(f"LoadGen's process died ({cause}). {output[-500:]}".strip())
 
     def first_token(self, query: Query, token_ids: Sequence[int]) -> None:
-        self._send(False, query, token_ids[:1])
+        self._send(False, query, token_ids[:1], 1)
 
-    def complete(self, query: Query, token_ids: Sequence[int]) -> None:
-        self._send(True, query, token_ids)
+    def complete(self, query: Query, token_ids: Sequence[int], count: int) -> None:
+        """`count` is the server's, and the ids may be fewer or more if they came from text."""
+        self._send(True, query, token_ids, count)
 
-    def _send(self, complete: bool, query: Query, token_ids: Sequence[int]) -> None:
+    def _send(self, complete: bool, query: Query, token_ids: Sequence[int], count: int) -> None:
         if not self._replies.is_closing():
-            count = len(token_ids)
-            tokens = struct.pack(f"<{count}i", *token_ids)
-            self._replies.write(REPLY.pack(complete, query.id, count) + tokens)
+            tokens = struct.pack(f"<{len(token_ids)}i", *token_ids)
+            self._replies.write(REPLY.pack(complete, query.id, count, len(tokens)) + tokens)
 
 
 @asynccontextmanager

@@ -20,16 +20,14 @@ import mlperf_loadgen as lg
 
 QUERY = struct.Struct("<dQQ")
 """Monotonic time of the issue call, response id, sample index."""
-REPLY = struct.Struct("<?QI")
-"""Whether the reply is complete, response id, token count. The tokens follow, as int32."""
-TOKEN_BYTES = 4
+REPLY = struct.Struct("<?QII")
+"""Whether the reply is complete, response id, token count, size of the int32 ids that follow."""
 
 
 def relay_replies(replies: BinaryIO) -> None:
     try:
         while len(header := replies.read(REPLY.size)) == REPLY.size:
-            complete, response_id, count = REPLY.unpack(header)
-            size = count * TOKEN_BYTES
+            complete, response_id, count, size = REPLY.unpack(header)
             data = ctypes.create_string_buffer(replies.read(size), size)
             response = lg.QuerySampleResponse(response_id, ctypes.addressof(data), size, count)
             (lg.QuerySamplesComplete if complete else lg.FirstTokenComplete)([response])

@@ -1,5 +1,6 @@
 """A run's figures: from our own rows, and from LoadGen's log where it has them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -29,6 +30,17 @@ class Figures:
     latency_ms: Spread | None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EndpointFigures:
+    url: str
+    completed: int
+    failed: int
+    output_tokens: int
+    tokens_per_s: float | None
+    ttft_ms: Spread | None
+    tpot_ms: Spread | None
+
+
 def spread(seconds: Iterable[float]) -> Spread | None:
     """Percentiles follow LoadGen's rule, which does not interpolate."""
     ms = sorted(1000 * value for value in seconds)
@@ -51,6 +63,31 @@ def measure(rows: Sequence[Row], *, whole: bool) -> Figures:
         tpot_ms=spread((row.done_s - first) / (row.output_tokens - 1) for row, first in good),
         latency_ms=spread(row.done_s - row.scheduled_s for row, _ in good),
     )
+
+
+def by_endpoint(rows: Sequence[Row], run: Figures) -> list[EndpointFigures]:
+    """Each endpoint's rate is over the whole run's duration, so that they add up to its rate."""
+    served = defaultdict(list)
+    for row in rows:
+        if row.endpoint:
+            served[row.endpoint].append(row)
+    duration_s = run.tokens_per_s and run.duration_s
+    endpoints = []
+    for url, own in sorted(served.items()):
+        counts = [row.output_tokens for row in own if row.error is None]
+        figures = measure(own, whole=False)
+        endpoints.append(
+            EndpointFigures(
+                url=url,
+                completed=len(counts),
+                failed=len(own) - len(counts),
+                output_tokens=sum(counts),
+                tokens_per_s=sum(counts) / duration_s if duration_s else None,
+                ttft_ms=figures.ttft_ms,
+                tpot_ms=figures.tpot_ms,
+            )
+        )
+    return endpoints
 
 
 def with_loadgen_figures(ours: Figures, log: DetailLog, output_tokens: int) -> Figures:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from dataset import write_lines
 from harness.load import Mode
-from harness.metrics import Spread
+from harness.metrics import EndpointFigures, Spread
 from harness.speculation import Speculation
 
 Status = Literal["valid", "invalid", "failed", "interrupted"]
@@ -31,6 +31,7 @@ class ClientCost:
     cpu_s: float
     peak_rss_mib: float
     send_lag_ms: Spread | None
+    workers: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,8 +45,11 @@ class RunResult:
     status: Status
     reasons: list[str]
     deviations: list[str]
+    warnings: list[str]
     requests: RequestCounts
     tokens: TokenCounts
+    retokenized: int
+    resumed: int
     duration_s: float | None
     last_reply_s: float | None
     tokens_per_s: float | None
@@ -53,6 +57,7 @@ class RunResult:
     ttft_ms: Spread | None
     tpot_ms: Spread | None
     latency_ms: Spread | None
+    endpoints: list[EndpointFigures]
     speculation: Speculation | None
     accuracy: dict[str, float] | None = None
     client: ClientCost

@@ -7,24 +7,29 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from accuracy.run_files import ACCURACY_TXT, REQUESTS, RESULT, SAMPLE_SCORES, SAMPLES, SCORES
 from harness.errors import SetupError
 from harness.load import MODES, Mode
 
-RESULT = "result.json"
-REQUESTS = "requests.jsonl"
-SAMPLES = "samples.jsonl"
+RESUME = "resume.json"
+SERVER_LOG = "server.log"
 USER_CONF = "user.conf"
 LOADGEN_LOGS = "mlperf_log_*"
 DETAIL_LOG = "mlperf_log_detail.txt"
 
-_WRITTEN = (RESULT, REQUESTS, SAMPLES, USER_CONF, "accuracy.txt", LOADGEN_LOGS)
+_WRITTEN = (RESULT, REQUESTS, SAMPLES, USER_CONF, ACCURACY_TXT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS)
 
 
 class OutputDir:
     """The folder of each mode. Making it claims the first, so two runs cannot share it."""
 
-    def __init__(self, path: Path | None, label: str, modes: Sequence[Mode]) -> None:
+    def __init__(
+        self, path: Path | None, label: str, modes: Sequence[Mode], *, resuming: bool = False
+    ) -> None:
         self._made: list[Path] = []
+        if resuming and path:
+            self.path, self.folders = path, {modes[0]: path}
+            return
         try:
             self.path = self._make_fresh(label) if path is None else _check_unused(path)
             self.folders = {m: self.path / m if len(modes) > 1 else self.path for m in modes}
@@ -62,6 +67,13 @@ class OutputDir:
         return path
 
 
+def clear_outcome(folder: Path) -> None:
+    """Of an unfinished run that is about to go on."""
+    for pattern in (RESULT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS):
+        for path in folder.glob(pattern):
+            path.unlink()
+
+
 def _check_unused(path: Path) -> Path:
     for folder in (path, *(path / name for name in MODES)):
         if folder.exists() and not folder.is_dir():
@@ -70,5 +82,10 @@ def _check_unused(path: Path) -> Path:
             raise SetupError(
                 f"{found} already exists, and a run never overwrites. "
                 "Choose another --output-dir, or leave it out for a fresh one."
+                + (
+                    " --resume goes on with an unfinished one."
+                    if (folder / RESUME).exists()
+                    else ""
+                )
             )
     return path

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from backends import DraftCounts
+    from backends.metering import ServerSpeculation
     from mtp_engine import Completion
 
 
@@ -13,19 +14,33 @@ if TYPE_CHECKING:
 class Speculation:
     """docs/results.md defines each field."""
 
-    steps: int
+    steps: int | None
     tokens_per_step: float
     acceptance_by_position: list[float]
-    decode_steps: int
+    decode_steps: int | None
     drafts_by_position: list[int]
 
     def __str__(self) -> str:
+        if self.decode_steps is None:
+            return f"{self.tokens_per_step:.2f} tokens per step, by the server's latest gauge"
         if not self.drafts_by_position:
-            return "no step drafted"
+            drafted = self.tokens_per_step > 1
+            return f"{self.tokens_per_step:.2f} tokens per step" if drafted else "no step drafted"
         rates = ", ".join(f"{rate:.0%}" for rate in self.acceptance_by_position)
         text = f"{self.tokens_per_step:.2f} tokens per step; accepted by position {rates}"
         share = self.drafts_by_position[0] / self.decode_steps
         return text if share > 0.9 else f"{text}, in the {100 * share:.2g}% of steps that drafted"
+
+
+def by_server(read: "ServerSpeculation", steps: int) -> Speculation:
+    passes = read.decode_steps
+    return Speculation(
+        steps=steps or len(read.accepted) or None,
+        tokens_per_step=round(read.tokens_per_step, 4),
+        acceptance_by_position=[round(count / passes, 4) for count in read.accepted if passes],
+        decode_steps=passes,
+        drafts_by_position=[passes] * len(read.accepted) if passes else [],
+    )
 
 
 class DraftTally:
@@ -41,11 +56,12 @@ class DraftTally:
         self._accepted.update(dict(enumerate(counts.accepted)))
 
     def summary(self, steps: int) -> Speculation | None:
-        if not self._decode_steps:
+        """`steps` is 0 where the backend does not say."""
+        if not self._decode_steps or (not steps and self._tokens <= self._decode_steps):
             return None
         drafted = [count for _, count in sorted(self._drafted.items()) if count]
         return Speculation(
-            steps=steps,
+            steps=steps or None,
             tokens_per_step=round(self._tokens / self._decode_steps, 4),
             acceptance_by_position=[
                 round(self._accepted[position] / count, 4) for position, count in enumerate(drafted)

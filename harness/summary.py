@@ -26,8 +26,10 @@ def print_summary(result: RunResult, folder: Path, score: Score | None) -> None:
         _line("Model", f"{result.model} ({result.backend}), benchmark {result.benchmark}"),
         *_totals(result),
         *_table(result),
+        *_endpoints(result),
         *([indent(format_score(score), "  ")] if score else []),
         *(_line("Deviation", text) for text in result.deviations),
+        *(_line("Warning", text) for text in result.warnings),
         *(
             _line("Cause", text)
             for text in result.reasons
@@ -47,8 +49,9 @@ def _totals(result: RunResult) -> Iterator[str]:
         requests = result.requests
         failed = f", {requests.failed:,} failed" if requests.failed else ""
         took = format_ms(1000 * max(result.last_reply_s, result.duration_s or 0))
+        when = f", {result.resumed:,} of them before --resume" if result.resumed else f" in {took}"
         yield _line(
-            "Requests", f"{requests.completed:,} of {requests.issued:,} completed in {took}{failed}"
+            "Requests", f"{requests.completed:,} of {requests.issued:,} completed{when}{failed}"
         )
         yield _line("Tokens", f"{result.tokens.input:,} in, {result.tokens.output:,} out")
     if result.speculation:
@@ -78,6 +81,21 @@ def _table(result: RunResult) -> Iterator[str]:
     ):
         cells = "".join(f"{format_ms(value):>{_COLUMN}}" for value in astuple(spread))
         yield _line(label, cells + (f"   p99 limit {format_ms(limit_ms)}" if limit_ms else ""))
+
+
+def _endpoints(result: RunResult) -> Iterator[str]:
+    if len(result.endpoints) < 2:
+        return
+    width = max(len(endpoint.url) for endpoint in result.endpoints)
+    for endpoint in result.endpoints:
+        parts = [f"{endpoint.completed:,} completed"]
+        if endpoint.failed:
+            parts.append(f"{endpoint.failed:,} failed")
+        if result.mode == "performance" and endpoint.tokens_per_s is not None:
+            parts.append(f"{endpoint.tokens_per_s:,.1f} tokens/s")
+        if (ttft := endpoint.ttft_ms) and (tpot := endpoint.tpot_ms):
+            parts.append(f"p99 TTFT {format_ms(ttft.p99)}, TPOT {format_ms(tpot.p99)}")
+        yield _line("Endpoint", f"{endpoint.url:<{width}}  {', '.join(parts)}")
 
 
 def format_ms(ms: float) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
+import uvloop
+
 from harness.signals import stop_signals
 
 T = TypeVar("T")
@@ -29,7 +31,7 @@ def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
         return await task
 
     try:
-        return asyncio.run(supervise())
+        return uvloop.run(supervise())
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
 

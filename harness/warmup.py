@@ -7,8 +7,10 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from harness.client import Client, Reply
+from harness.client import Client
+from harness.console import warn
 from harness.load import Load
+from harness.reply import Reply
 from harness.tasks import first_error
 from harness.workload import Workload
 
@@ -26,7 +28,10 @@ async def warm_up(client: Client, workload: Workload) -> None:
     """One short reply. If it fails, so will those of the run, which reports them."""
     request = workload.request(0)
     tokens = min(request.max_new_tokens, _WARM_UP_TOKENS)
-    await client.collect(replace(request, max_new_tokens=tokens), Reply())
+    reply = Reply()
+    await client.collect(replace(request, max_new_tokens=tokens), reply)
+    if reply.error:
+        warn(f"the warm-up request failed: {reply.error}")
 
 
 def sized(load: Load, measured_qps: float) -> Load:
@@ -66,7 +71,7 @@ async def probe(
             for _ in range(_FIRST_STREAMS):
                 add_stream()
     elapsed = time.monotonic() - started
-    longest_replies = (client.tokens_received - tokens_before) / workload.template.max_new_tokens
+    longest_replies = (client.tokens_received - tokens_before) / workload.longest_reply
 
     # This reply queues behind the cancellations, so the run starts on an idle backend.
     await warm_up(client, workload)

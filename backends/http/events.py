@@ -3,14 +3,15 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.json import Decoder
 
 from backends.base import DraftCounts, RequestError, Usage
 
 _LONGEST_CAUSE = 400
+_TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class Transcript:
@@ -45,7 +46,7 @@ class _Delta(Struct, gc=False):
 
 class _Choice(Struct, gc=False):
     text: str | None = None
-    token_ids: list[int] | None = None
+    token_ids: list[_TokenId] | None = None
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
@@ -89,7 +90,7 @@ class _OpenAiEvent(Struct, gc=False):
 
 class _LlamaCppEvent(Struct, gc=False):
     content: str = ""
-    tokens: list[int] | None = None
+    tokens: list[_TokenId] | None = None
     stop: bool = False
     stop_type: str = ""
     tokens_predicted: int | None = None

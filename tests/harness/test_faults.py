@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from backends import BackendError, Chunk, RequestError
-from harness import runner
+from harness import conduct
 from harness.loadgen import LoadGen
 from tests.harness.scripted import EOS, ScriptedBackend, sample_of
 
@@ -200,7 +200,7 @@ def test_a_target_that_makes_the_run_too_short_is_named(run, scenario):
 def test_errors_in_the_log_overrule_a_valid_verdict(run, monkeypatch):
     complete = LoadGen.complete
     monkeypatch.setattr(
-        LoadGen, "complete", lambda self, query, ids: complete(self, query, ids[:1])
+        LoadGen, "complete", lambda self, query, ids, _: complete(self, query, ids[:1], 1)
     )
     outcome = run()
 
@@ -234,7 +234,7 @@ def test_ctrl_c_while_scoring_leaves_a_run_that_can_be_scored(run, command, monk
             await asyncio.sleep(60)
         return work()
 
-    monkeypatch.setattr(runner, "in_thread", interrupted)
+    monkeypatch.setattr(conduct, "in_thread", interrupted)
     outcome = run("--accuracy")
 
     assert (outcome.status, outcome.result["status"]) == (130, "invalid")

@@ -1,0 +1,137 @@
+"""A reply, and how its ids and its count are settled when a server gives only some of them."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from backends import Chunk, DraftCounts, Request, RequestError, Usage
+from dataset import Tokenizer
+
+MIN_REPLY_TOKENS = 2
+_LONG_TEXT = 2000
+"""Tokenizing more than this on the event loop would hold up other replies' timestamps."""
+_END_OF_THOUGHT = "</think>"
+
+
+@dataclass(slots=True, eq=False)
+class Reply:
+    """A reply as far as it has come. Times are monotonic."""
+
+    sent_at: float = field(default_factory=time.monotonic)
+    first_token_at: float | None = None
+    done_at: float | None = None
+    token_ids: list[int] = field(default_factory=list)
+    output_tokens: int = 0
+    text: str = ""
+    reasoning: str = ""
+    retokenized: bool = False
+    finish_reason: str | None = None
+    usage: Usage | None = None
+    drafts: DraftCounts | None = None
+    endpoint: str | None = None
+    error: str | None = None
+    retry_after_s: float | None = None
+
+    def add(self, chunk: Chunk, now: float) -> None:
+        self.token_ids += chunk.token_ids
+        self.output_tokens = len(self.token_ids)
+        self.text += chunk.text
+        self.reasoning += chunk.reasoning
+        self.endpoint = chunk.endpoint or self.endpoint
+        self.sent_at = chunk.sent_at or self.sent_at
+        if self.first_token_at is None and (self.token_ids or self.text or self.reasoning):
+            self.first_token_at = chunk.received_at or now
+        if chunk.finish_reason:
+            self.done_at, self.finish_reason = chunk.received_at or now, chunk.finish_reason
+            self.usage, self.drafts = chunk.usage, chunk.drafts
+
+    def fail(self, error: Exception) -> None:
+        self.done_at = time.monotonic()
+        self.error = str(error) or type(error).__name__
+        self.retry_after_s = getattr(error, "retry_after_s", None)
+
+
+class Transcriber:
+    """Between text and ids, with the model's tokenizer if the run has it."""
+
+    def __init__(self, tokenizer: "Tokenizer | None") -> None:
+        self._tokenizer = tokenizer
+        self._special: set[int] = set()
+        self._end: list[int] = []
+        self._end_of_thought: list[int] = []
+        if tokenizer is not None:
+            self._special = set(tokenizer.all_special_ids)
+            self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            if len(marker := self._encode(_END_OF_THOUGHT)) == 1:
+                self._end_of_thought = marker
+
+    def first_ids(self, reply: Reply) -> list[int]:
+        return (reply.token_ids or self._encode(reply.reasoning or reply.text))[:1]
+
+    def text_of(self, reply: Reply) -> str:
+        if self._tokenizer is None or reply.retokenized or reply.reasoning:
+            return reply.text
+        return self._decode(reply.token_ids)
+
+    def spells(self, reply: Reply) -> bool:
+        """Whether our tokenizer reads the server's ids as the server does, if that can be told."""
+        if self._tokenizer is None or reply.retokenized or reply.reasoning or not reply.text:
+            return True
+        ours, theirs = (set(text.split()) for text in (self._decode(reply.token_ids), reply.text))
+        return len(theirs) < 3 or bool(ours & theirs)
+
+    def stop_at_sequence(self, reply: Reply, request: Request, new_tokens: int) -> None:
+        """End the reply if its newest tokens complete the request's stop sequence."""
+        ids, stop = reply.token_ids, list(request.stop_sequence)
+        for end in range(max(len(ids) - new_tokens + 1, len(stop)), len(ids) + 1):
+            if ids[end - len(stop) : end] == stop:
+                reply.token_ids = (ids[:end] + self._end)[: request.max_new_tokens]
+                reply.finish_reason, reply.done_at = "stop", time.monotonic()
+                reply.usage = reply.drafts = None
+                return
+
+    async def settle(self, reply: Reply, request: Request, first_ids: list[int]) -> None:
+        """The count is the server's, else that of its ids, else that of the text's tokens."""
+        told = reply.usage.output_tokens if reply.usage else None
+        ids, stopped = reply.token_ids, reply.finish_reason == "stop"
+        if ids and stopped and told == len(ids) + 1 and ids[-1] not in self._special:
+            ids += self._end
+        elif (not ids or told not in (None, len(ids))) and (reply.text or reply.reasoning):
+            if self._tokenizer is not None:
+                await self._retokenize(reply, first_ids)
+                ids = reply.token_ids
+                if stopped and (told is None or told > len(ids)):
+                    ids += self._end
+            elif told is None:
+                raise RequestError(
+                    "the server gave no token count, and chunks are not tokens. Give --tokenizer"
+                )
+        counted = min(len(ids), request.max_new_tokens) if reply.retokenized else len(ids)
+        reply.output_tokens = counted if told is None else told
+
+    async def _retokenize(self, reply: Reply, first_ids: list[int]) -> None:
+        def work() -> list[int]:
+            thought = self._encode(reply.reasoning)
+            ids = thought + (self._end_of_thought if thought and reply.text else [])
+            return self._starting_with(first_ids, ids + self._encode(reply.text))
+
+        is_long = len(reply.text) + len(reply.reasoning) > _LONG_TEXT
+        reply.token_ids = await asyncio.to_thread(work) if is_long else work()
+        reply.retokenized = True
+
+    def _starting_with(self, first_ids: list[int], ids: list[int]) -> list[int]:
+        """LoadGen has been told the first token, which the whole text may merge with the next."""
+        if ids[:1] == first_ids or not first_ids:
+            return ids
+        head = self._decode(ids[:1])
+        split = first_ids + self._encode(head.removeprefix(self._decode(first_ids)))
+        return split + ids[1:] if self._decode(split) == head else ids
+
+    def _encode(self, text: str) -> list[int]:
+        if self._tokenizer is None or not text:
+            return []
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _decode(self, ids: list[int]) -> str:
+        assert self._tokenizer is not None
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
