@@ -150,9 +150,9 @@ class Benchmark:
         """MLPerf allows any copy of the model, quantized too. Only its name tells us of that."""
         if not self.official:
             return name_or_folder == self.model
-        own = (self.model.rpartition("/")[2], self.loadgen_key.removesuffix("-edge"))
-        pattern = f".*({'|'.join(map(_letters, own))})({_PRECISION})*"
-        return any(re.fullmatch(pattern, _letters(part)) for part in name_or_folder.split("/"))
+        last = name_or_folder.partition("/snapshots/")[0].rstrip("/").rpartition("/")[2]
+        own = _letters(self.model.rpartition("/")[2])
+        return re.fullmatch(f".*{own}({_PRECISION})*", _letters(last)) is not None
 
     def for_accuracy(self) -> "Benchmark":
         """With the data and the output limit of an accuracy run."""

@@ -56,6 +56,7 @@ def add_aliases(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(spelling, dest=dest, type=parse, **hidden)
     if "scenario" not in present:
         return
+    parser.add_argument("--server-url", dest="url", type=name, action="append", **hidden)
     for reasons, action, nargs in (
         (_WITHOUT_EFFECT, _WithoutEffect, 1),
         (_SWITCHES_WITHOUT_EFFECT, _WithoutEffect, 0),

@@ -151,10 +151,10 @@ def _run(args: argparse.Namespace) -> Exit:
 
 
 def _speculate_by_the_rules(args: argparse.Namespace, settings: "Settings") -> None:
-    """Left to itself, the engine speculates whenever the model has a head."""
-    is_asked_for = args.speculative_steps is not None or args.draft_head
+    """Left to itself, the local engine speculates whenever the model has a head."""
+    is_asked_for = args.speculative_steps is not None or args.draft_head or args.prompt_lookup
     is_ruled_out = settings.benchmark.restricts_speculation and not settings.rules.speculation
-    if is_ruled_out and not is_asked_for:
+    if settings.serving.backend == "local" and is_ruled_out and not is_asked_for:
         args.speculative_steps = 0
 
 

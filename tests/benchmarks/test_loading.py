@@ -70,6 +70,20 @@ def test_targets_equal_mlperfs_to_the_last_digit(load, fraction, target):
     assert load(MINIMAL + text).accuracy_targets == {"rouge1": target}
 
 
+def test_a_variant_of_an_official_benchmark_changes_what_it_names(load, tmp_path):
+    variant = load(
+        'format = 1\nextends = "llama3.1-8b"\ndataset = "mine.csv"\n'
+        "[scenarios.Server]\nttft_limit_ms = 9"
+    )
+    assert (variant.name, variant.official, variant.samples) == ("my.bench", False, 13368)
+    assert (variant.dataset, variant.dataset_source) == (str(tmp_path / "mine.csv"), None)
+    assert variant.scenarios["Server"] == ScenarioRules(ttft_limit_ms=9, tpot_limit_ms=100)
+
+
+def test_a_prompt_format_keeps_its_outer_line_ends(load):
+    assert load(MINIMAL + 'prompt_format = " {q}\\n"').prompt_format == " {q}\n"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows(load, encoding):
     assert load(MINIMAL.replace("\n", "\r\n"), encoding) == load(MINIMAL)
@@ -92,6 +106,20 @@ def test_files_saved_on_windows(load, encoding):
         (MINIMAL.replace("= 8", '= "8"'), "not the text '8'"),
         (MINIMAL.replace("samples = 8", ""), "`samples` is missing"),
         (MINIMAL.replace("= 1", "= 2") + "novelty = 1", "`format` is 2"),
+        (MINIMAL + 'extends = "llama3"', "`extends` must name a bundled benchmark; did you mean"),
+        (MINIMAL + 'rounds = ["v6"]', "`rounds` cannot hold `v6`"),
+        (MINIMAL + 'round = "v6.0"', "did you mean `rounds`?"),
+        (MINIMAL + 'chat_template = "no"', "must be true or false"),
+        (MINIMAL + "eos_token_ids = [2, -1]", "must be a whole number, 0 or more"),
+        (MINIMAL + "[columns]\nprompt = [1]", "`columns.prompt` must be some words"),
+        (MINIMAL + 'required_scenarios = ["Server"]\n[scenarios.Offline]', "cannot hold `Server`"),
+        (MINIMAL + "[scenarios.Server]\nspeculation.steps = 3", "speculation.head` is missing"),
+        (MINIMAL + "[accuracy.length]\ngen_len = {least = 3, most = 2}", "nothing could pass"),
+        (
+            MINIMAL + "[compliance.TEST07]",
+            "min_score` is missing; add it under [compliance.TEST07]",
+        ),
+        (MINIMAL + "[compliance.TEST06]\nmin_score = 1", "is not a known key"),
         ("", "`format` is missing"),
         pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
     ],

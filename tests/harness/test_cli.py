@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from backends import BackendError
+from benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from dataset import file_sha256
 from tests.harness.scripted import ScriptedBackend
 
@@ -47,6 +48,10 @@ def test_version(command):
         ("--target-qps 1e9 --min-duration 600", "Lower --target-qps"),
         ("--user-conf absent.conf", "cannot read absent.conf"),
         ("--dataset absent.jsonl", "absent.jsonl: no such file"),
+        ("--skip-samples 6", "leaves none of the 6 rows"),
+        ("--output-len 4", "--output-len needs --input-len"),
+        ("--input-len 9 --dataset a.jsonl", "not allowed with --dataset"),
+        ("--input-len 9 --output-len 4 --max-new-tokens 4", "not allowed with --max-new-tokens"),
         ("--benchmark absent", "neither a benchmark nor"),
     ],
 )
@@ -110,6 +115,8 @@ def test_a_flag_that_cannot_apply_is_pointed_out(run):
         ("--max-input-tokens 7 --overlong skip", "overlong prompts were skipped: 2"),
         ("--max-input-tokens 7 --overlong truncate", "overlong prompts were truncated: 2"),
         ("--ignore-eos", "replies do not stop at the end-of-sequence token"),
+        ("--skip-samples 2", "the data starts at row 3, not 1"),
+        ("--scorer rouge", "the scorer is rouge, not auto"),
         ("--dataset mine.jsonl", "the sample count is 9, not 6"),
     ],
 )
@@ -196,6 +203,16 @@ def test_prepare_shows_lengths_and_writes_samples(command, benchmark_file):
 
     flags = ["--dataset", "ready.jsonl", "--output", "ready.jsonl"]
     assert command("prepare", "--benchmark", benchmark_file, *flags).status == 2
+
+
+def test_synthetic_prompts_have_the_lengths_asked_for(run):
+    model = load_benchmark(DEFAULT_BENCHMARK).model
+    backend = ScriptedBackend()
+    outcome = run(f"--isl 70 --osl 5 --samples 3 --tokenizer {model}", backend)
+
+    assert outcome.result["settings"]["dataset"].startswith("synthetic prompts of 70 tokens")
+    assert {(row["input_tokens"], row["output_tokens"]) for row in outcome.rows} == {(70, 5)}
+    assert backend.requests[-1].ignore_eos
 
 
 def test_score_reads_a_finished_run(run, command):

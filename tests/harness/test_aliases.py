@@ -1,0 +1,57 @@
+"""Command lines of MLPerf's reference implementations."""
+
+import pytest
+
+from harness.aliases import settle_scenario
+from harness.commands import build_parser
+
+
+def parse(flags):
+    args = build_parser().parse_args(["run", *flags.split()])
+    settle_scenario(args)
+    return vars(args) | {"accuracy": None}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "--mode interactive --accuracy --input-file d.pkl --num-samples 4 --log-dir o",
+            "--scenario Interactive --mode accuracy --dataset d.pkl --samples 4 --output-dir o",
+        ),
+        (
+            "--model-path m --dataset-path d --total-sample-count 4 --output-log-dir o",
+            "--model m --dataset d --samples 4 --output-dir o",
+        ),
+        (
+            "--scenario Server --lg-model-name llama2-70b-interactive --batch-size 8",
+            "--scenario Interactive --benchmark llama2-70b --max-batch-size 8",
+        ),
+        ("--scenario offline --mode Offline --max-samples 4", "--samples 4"),
+        ("--server-url http://127.0.0.1:1", "--url http://127.0.0.1:1"),
+        ("--api-server http://127.0.0.1:1", "--url http://127.0.0.1:1"),
+    ],
+)
+def test_they_mean_the_same(theirs, ours):
+    assert parse(theirs) == parse(ours)
+
+
+def test_a_flag_without_effect_says_so(capsys):
+    assert parse("--vllm --dtype bfloat16 --tensor-parallel-size 8") == parse("")
+    warned = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
+    assert warned == ["--vllm", "--dtype", "--tensor-parallel-size"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--scenario Server --mode offline", "two scenarios, Offline and Server"),
+        ("--audit-conf audit.config", "--audit-conf is not supported"),
+        ("--generation-config g.json", "--generation-config is not supported"),
+        ("--total-sample-count 0", "--total-sample-count: needs a whole number"),
+    ],
+)
+def test_what_would_measure_something_else_is_refused(run, flags, complaint):
+    outcome = run(flags)
+    assert (outcome.status, outcome.folder.exists()) == (2, False)
+    assert complaint in outcome.err
