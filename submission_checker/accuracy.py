@@ -81,7 +81,10 @@ def _check_hash(case: Case, path: Path, text: str, whole_log: bytes | None) -> N
     expected = "hash= and the SHA-256 of the whole log"
     if not hashes:
         level = Level.SUSPICIOUS if case.is_waived else Level.ERROR
-        case.findings.add(level, Rule.HASH, path, "no hash line", expected, _TRUNCATE)
+        found, remedy = "no hash line", _TRUNCATE
+        if loose := re.search(r"^.*\bhash *=.*$", text, re.MULTILINE):
+            found, remedy = quoted(loose[0]), "Put the hash alone on its line, with no spaces"
+        case.findings.add(level, Rule.HASH, path, found, expected, remedy)
         return
     digest = hashlib.sha256(whole_log).hexdigest() if whole_log else "[0-9a-f]{64}"
     if not re.fullmatch(digest, hashes[-1].lower()):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from submission_checker.case import Case
 from submission_checker.detail_log import LogError
-from submission_checker.files import is_folder, read_bytes, read_text, require
+from submission_checker.files import is_file, is_folder, read_bytes, read_text, require
 from submission_checker.findings import Level, Rule, quoted
 from submission_checker.layout import ACCURACY, ACCURACY_LOG, PERFORMANCE, VERDICT_FILES
 from submission_checker.replies import read_replies, token_width
@@ -24,13 +24,17 @@ from submission_checker.verification import (
 
 
 def check_compliance(case: Case) -> None:
-    for test in () if case.is_waived else case.benchmark.compliance:
+    for test in case.benchmark.compliance:
         folder = case.paths.compliance(test)
+        path = folder / VERDICT_FILES[test]
+        if case.is_waived:
+            if is_file(path):  # the official checker opens it all the same
+                read_text(path, case.findings, COPY_AGAIN)
+            continue
         if not is_folder(folder):
             expected = f"the files of {test}"
             case.findings.error(Rule.COMPLIANCE, folder, "no such folder", expected, _rerun(test))
             continue
-        path = folder / VERDICT_FILES[test]
         verdict = read_text(path, case.findings, _rerun(test))
         if test == "TEST06":
             if verdict is not None:

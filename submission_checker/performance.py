@@ -16,6 +16,12 @@ _SCORES = {
     "Server": ("result_completed_tokens_per_second", 1, "Tokens/s"),
     "SingleStream": ("result_90.00_percentile_latency_ns", 1e6, "Latency (ms)"),
 }
+# The official checker reads these as well, before it turns to the score.
+_ALSO_READ = {
+    "Offline": "result_samples_per_second",
+    "Server": "result_completed_samples_per_sec",
+    "SingleStream": "early_stopping_latency_ss",
+}
 _INFERRED_SCORE = ("result_qps_without_loadgen_overhead", 1, "Samples/s")
 _CONDITIONS = {
     "result_min_duration_met": "raise target_qps, so that the run lasts long enough",
@@ -104,6 +110,7 @@ def _score(case: Case, log: RunLog) -> Score | None:
     scenario = str(log.get("effective_scenario"))
     if scenario not in _SCORES:
         return None
+    log.expect(_ERROR, Rule.RESULT, _ALSO_READ[scenario], is_number, "a number", run_log.COPY_AGAIN)
     key, divisor, units = _INFERRED_SCORE if run_log.is_inferred(case, log) else _SCORES[scenario]
     remedy = "Report each reply's token count to LoadGen, and run again"
     log.expect(_ERROR, Rule.RESULT, key, lambda v: is_number(v) and v > 0, "above 0", remedy)

@@ -66,7 +66,7 @@ def _agrees(stated: str, logged: Any) -> bool:
     if stated == str(logged):
         return True
     if not is_number(logged) or not re.fullmatch(r"-?\d+(\.\d+)?(e[-+]\d+)?", stated):
-        return stated.replace(" ", "") == logged
+        return stated.replace(" ", "") == str(logged)
     if isinstance(logged, int) and stated.isdecimal():
         return False
     # One file rounds to six digits, the other to two decimals.

@@ -1,5 +1,6 @@
 """Walk a submission tree, and check all that is in it."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class _Submitter:
             if not is_folder(folder):
                 add = findings.error if is_required else findings.suspicious
                 add(Rule.LAYOUT, folder, "no such folder", f"one in {paths.round.name}", remedy)
-            elif not _holds_a_file(folder, findings):
+            elif not any(files for _, _, files in os.walk(folder)):
                 findings.suspicious(Rule.LAYOUT, folder, "an empty folder", content, remedy)
 
     def _check_system(self, name: str, mapping: Mapping[str, Any], above: list[Finding]) -> None:
@@ -123,6 +124,9 @@ class _Submitter:
     ) -> Result:
         findings, scenario = Findings(), scenarios.scenario_named(paths.scenario)
         allowed = scenarios.allowed_scenarios(benchmark, self.paths.division)
+        if paths.scenario.lower() == "multistream" and is_waived(benchmark, self.paths.division):
+            findings.not_checked(Rule.SCENARIO, paths.folder, "a MultiStream result")
+            return Result(paths, self._record(findings, above))
         if scenario is None or scenario not in allowed:
             found, expected = quoted(paths.scenario), " or ".join(allowed)
             findings.error(Rule.SCENARIO, paths.folder, found, expected, "Rename or remove it")
@@ -141,10 +145,3 @@ class _Submitter:
         """Add findings to the report. Gives those that bear on what lies below."""
         self.report.findings.extend(findings.items)
         return [*above, *findings.items]
-
-
-def _holds_a_file(folder: Path, findings: Findings) -> bool:
-    return any(
-        not is_folder(entry) or entry.is_symlink() or _holds_a_file(entry, findings)
-        for entry in entries(folder, findings)
-    )

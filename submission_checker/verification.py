@@ -1,7 +1,7 @@
 """Verify a compliance run from its logs, and write the official files of the test."""
 
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -169,7 +169,7 @@ def _evidence(run: Path) -> tuple[list[Reply], str | None, list[str]]:
 
 
 def _verdict(
-    test: str, problems: list[str], figures: dict[str, object], preface: str = ""
+    test: str, problems: list[str], figures: Mapping[str, object], preface: str = ""
 ) -> Verification:
     # The official checker passes a file that holds these words anywhere.
     lines = [preface.replace(PASS, PASS.lower())] if preface else []

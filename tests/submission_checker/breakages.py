@@ -92,10 +92,6 @@ def cut_log(t):
     write(t.performance / DETAIL, (t.performance / DETAIL).read_text()[:-30])
 
 
-def whole_log_with_wrong_hash(t):
-    write(t.accuracy / REPLIES, "[" + '"qsl_idx"' * 256 + "]")
-
-
 RUN = "performance/run_1"
 
 error("no-results", "an empty folder", lambda t: remove(t.root / "closed"))
@@ -171,6 +167,7 @@ error("latency", "Interactive TTFT", performance({TTFT: 1_600_000_000}, "Interac
 error("latency", "target latency", performance(effective_target_latency_ns=61 * 10**9))
 error("result", "no tokens", performance(result_completed_tokens_per_second=0))
 error("result", "no result", performance(result_completed_tokens_per_second=DROP))
+error("result", "no request rate", performance(result_completed_samples_per_sec=DROP))
 suspicious("latency", "TTFT of 0", performance({TTFT: 0}))
 suspicious("loadgen-errors", "in performance", logged(RUN, "n_tokens is 0", error=True))
 suspicious("loadgen-version", "old LoadGen", performance(loadgen_version="4.1 @ abc"))
@@ -197,12 +194,12 @@ error("output-length", "short replies", scores("3515.0927", "3400"))
 error("output-length", "long replies", scores("3515.0927", "4400"))
 error("output-length", "ceiling alone", scores("{", "{'tokens_per_sample': 11000, "), OSS)
 error("hash", "no hash", scores("hash=", "sum="))
+error("hash", "space after the hash", scores("ab\n", "ab \n"))
 error("truncation", "whole log", holding(f"accuracy/{REPLIES}", " " * 10241))
 error("sample-count", "part of the data", accuracy(effective_accuracy_sample_count=100))
 error("loadgen-errors", "in accuracy", logged("accuracy", "n_tokens is 0", error=True))
 suspicious("hash", "hash=x", scores("ab" * 32, "x"))
 suspicious("hash", "no hash in open", scores("hash=", "sum="), OPEN)
-suspicious("hash", "wrong hash", whole_log_with_wrong_hash, OPEN | {"benchmark": "smollm2-135m"})
 suspicious("accuracy-log", "no replies", holding(f"accuracy/{REPLIES}", "[\n]\n"))
 suspicious("sample-count", "part scored", scores("4388", "100"))
 suspicious("mode", "performance as accuracy", accuracy(effective_test_mode="PerformanceOnly"))
@@ -211,6 +208,7 @@ suspicious("missing-file", "no accuracy summary", without(f"accuracy/{SUMMARY}")
 
 error("compliance", "no TEST06", without("TEST06"))
 error("compliance", "no compliance folder", lambda t: remove(t.top / "compliance"), OLD)
+error("unreadable-file", "needless verdict in Latin-1", holding(VERDICT06, b"\xe9"), OPEN)
 error("missing-file", "no verdict", without(VERDICT06))
 error(
     "compliance", "EOS failed", edited(VERDICT06, "EOS check pass: True", "EOS check pass: False")

@@ -15,9 +15,11 @@ from submission_checker import reports
 from submission_checker.findings import Rule
 from submission_checker.summary_csv import as_csv
 from submission_checker.tree import check_tree
+from submission_checker.truncation import write_truncated
 from tests.submission_checker.breakages import BREAKAGES, LOG06
 from tests.submission_checker.trees import (
     DETAIL,
+    REPLIES,
     TPOT,
     Tree,
     edit_json,
@@ -131,7 +133,8 @@ def test_the_open_division_maps_names_and_waives_targets_and_tests(tmp_path):
     remove(tree.server / "TEST06")
     tree.results.rename(tree.results.with_name("pruned"))
     write(tree.top / "model_mapping.json", '{"pruned": "deepseek-r1"}')
-    assert tree.findings() == set()
+    write(tree.results.with_name("pruned") / "MultiStream/anything", "")
+    assert tree.findings() == {("not checked", "scenario")}
     [row] = rows(tree.check())
     assert (row["Model"], row["MlperfModel"]) == ("pruned", "deepseek-r1")
     assert row["Accuracy"] == "exact_match: 12.5  TOKENS_PER_SAMPLE: 3515.0927"
@@ -170,6 +173,18 @@ def test_a_users_benchmark_is_held_to_the_definition_in_the_tree(tmp_path):
     write(tree.source / "mine/benchmark.toml", OWN + "smaples = 3\n")
     [finding] = tree.check().findings
     assert finding.path.name == "benchmark.toml" and "smaples" in finding.found
+
+
+def test_a_log_left_whole_must_match_its_hash(tmp_path):
+    write(tmp_path / "mine.toml", OWN)
+    tree = Tree(tmp_path / "tree", tmp_path / "mine.toml", "v6.1", "open")
+    write(tree.source / "mine/benchmark.toml", OWN)
+    write(tmp_path / "log", reply_log(*[([7, 8], [7], 2)] * 8))
+    scores = (tree.accuracy / "accuracy.txt").read_text().partition("hash=")[0]
+    write_truncated(tmp_path / "log", scores, tree.accuracy)
+    assert tree.findings() == set()
+    swap(tree.accuracy / REPLIES, "08", "09")
+    assert tree.findings() == {("suspicious", "hash")}
 
 
 def test_what_is_not_ours_is_listed_as_not_checked(tmp_path):
