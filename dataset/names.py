@@ -1,7 +1,5 @@
 """The usual names of columns. Of several groups, the first that a row has is the one used."""
 
-from dataset.formats.records import fold
-
 OWN_PROMPTS = ("input_ids", "prompt", "messages")
 TOKEN_IDS = ("input_ids", "tok_input", "input_tokens", "prompt_token_ids", "token_ids")
 CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -17,6 +15,7 @@ PROMPTS = (
     TEXTS,
     ("source", "prompts", "questions"),
 )
+TEMPLATED = "templated_text_input"
 CONTEXTS = ("context", "passage")
 SYSTEM = ("system", "system_prompt")
 
@@ -39,5 +38,5 @@ FOR_SCORING = (
 INPUT_LENGTHS = ("input_length", "input_len", "input_tokens", "prompt_tokens")
 OUTPUT_LENGTHS = ("output_length", "output_len", "output_tokens", "completion_tokens")
 
-USUAL_COLUMNS = frozenset(fold(name) for group in (*PROMPTS, INPUT_LENGTHS) for name in group)
-"""A line that names one of these is a table's header."""
+HEADERS = ([name for group in (*PROMPTS[:-1], INPUT_LENGTHS) for name in group], PROMPTS[-1])
+"""A line that has one of these is a table's header. The second group may also be a title."""

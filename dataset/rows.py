@@ -119,10 +119,11 @@ class _Reader:
             )
         if column is None and (reference_column := self._reference_column(columns, "")):
             row = replace(row, reference=columns.text(reference_column))
+        subset = columns.text("subset") or columns.first_text(names.SUBSETS)
         return replace(
             row,
             key_phrase=columns.text("key_phrase"),
-            subset=columns.text("subset") or columns.first_text(names.SUBSETS),
+            subset=subset and subset.strip(),
             task=row.task or columns.first_text(["task"]),
             extra=scoring_columns(columns) | dict(row.extra),
         )
@@ -133,7 +134,7 @@ class _Reader:
         references = read_references(columns, reference_column, column) if reference_column else []
         row = Row(
             prompt=prompt,
-            chat_template=self.chat_template,
+            chat_template=self.chat_template and fold(column) != fold(names.TEMPLATED),
             reference=references[0] if references else reply,
             extra={"references": references} if len(references) > 1 else {},
             max_new_tokens=columns.length("max_new_tokens"),

@@ -1,7 +1,7 @@
 """CSV and TSV. Every cell stays the text that was typed."""
 
 import csv
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -14,6 +14,7 @@ from dataset.formats.text import Text
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\uffff"
 _LINES_ABOVE_HEADER = 30
+_FENCE = "```"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Header:
     line: int
     delimiter: str
     cells: list[str]
+    is_spaced: bool = False
+    """Whether a space follows each delimiter."""
 
     @property
     def width(self) -> int:
@@ -30,15 +33,17 @@ class Header:
         return any(fold(cell) in columns for cell in self.cells)
 
 
-def find_header(text: Text, columns: Collection[str]) -> Header | None:
-    """The first line that names one of the folded `columns`, or else the first of the widest."""
+def find_header(text: Text, groups: Sequence[Collection[str]]) -> Header | None:
+    """The first line that has a folded name of the first group, or of the next; else the widest."""
     numbered = enumerate(text.head.split("\n"), start=1)
     filled = ((number, line) for number, line in numbered if line.strip(f' "{_DELIMITERS}'))
-    lines = [_as_header(*line, columns) for line in islice(filled, _LINES_ABOVE_HEADER)]
-    for header, below in zip(lines, [*lines[1:], None], strict=False):
-        is_title = header.width == 1 and below and below.width > 1 and below.names_any(columns)
-        if header.names_any(columns) and not is_title:
-            return header
+    known = set().union(*groups)
+    lines = [_as_header(*line, known) for line in islice(filled, _LINES_ABOVE_HEADER + 1)]
+    for columns in groups:
+        for header, below in zip(lines, [*lines[1:], None], strict=False):
+            is_title = header.width == 1 and below and below.width > 1 and below.names_any(columns)
+            if header.names_any(columns) and not is_title:
+                return header
     return max(lines, key=lambda header: header.width, default=None)
 
 
@@ -47,7 +52,7 @@ def _as_header(number: int, line: str, columns: Collection[str]) -> Header:
     for delimiter in _NO_DELIMITER + _DELIMITERS:
         with suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            readings.append(Header(number, delimiter, cells))
+            readings.append(Header(number, delimiter, cells, f"{delimiter} " in line))
     return max(readings, key=lambda header: (header.names_any(columns), len(header.cells)))
 
 
@@ -59,8 +64,11 @@ def read_table(text: Text, header: Header) -> Records:
         check_unique(filter(None, names))
     except ValueError as error:
         raise DatasetError(f"{text.path}:{header.line}: {error}") from error
+    is_fenced = text.head.startswith(_FENCE)  # as copied from a chat
     for line, cells in _rows(text, header):
         if not "".join(cells).strip() or [cell.strip() for cell in cells[: len(names)]] == names:
+            continue
+        if is_fenced and cells == [_FENCE]:
             continue
         if "".join(cells[len(names) :]).strip():
             raise DatasetError(
@@ -74,10 +82,10 @@ def read_table(text: Text, header: Header) -> Records:
 
 def _rows(text: Text, header: Header) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(limits.ROW_CHARACTERS)
-    lines = text.lines()
-    *_, typed_header = islice(lines, header.line)
-    is_spaced = f"{header.delimiter} " in typed_header
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True)
+    lines = islice(text.lines(), header.line, None)
+    reader = csv.reader(
+        lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+    )
     line = header.line + 1
     try:
         for cells in reader:

@@ -35,8 +35,8 @@ def _rows(whole: Any) -> Iterable[Any]:
     match whole:
         case list() | tuple():
             return whole
-        case Call(state={"_typ": "dataframe", **state}):
-            columns = _columns(state.get("_mgr") or state["_data"])
+        case Call(state={"_typ": "dataframe"}):
+            columns = _columns(whole)
         case dict() if all(isinstance(values_of(column), list) for column in whole.values()):
             columns = {name: values_of(column) for name, column in whole.items()}
         case _:
@@ -44,8 +44,9 @@ def _rows(whole: Any) -> Iterable[Any]:
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
-def _columns(manager: Call) -> Record:
+def _columns(frame: Call) -> Record:
     """pandas keeps the columns of one type together in a block, with the place of each."""
+    manager = frame.state.get("_mgr") or frame.state["_data"]
     if manager.state is None:
         calls, axes = manager.args[:2]
         blocks = [call.args[:2] for call in calls]
@@ -54,7 +55,7 @@ def _columns(manager: Call) -> Record:
         axes = layout["axes"]
         blocks = [(block["values"], block["mgr_locs"]) for block in layout["blocks"]]
     names = values_of(axes[0])
-    columns = {}
+    columns: dict[int, Any] = {}
     for array, where in blocks:
         is_slice = where.name == "slice"
         places = range(len(names))[slice(*where.args)] if is_slice else values_of(where)

@@ -1,10 +1,12 @@
 """The values of the numpy, pandas and Arrow arrays that a pickle describes."""
 
+import math
 from typing import Any
 
 from dataset.formats.unpickler import Call
 
 _PLAIN_DTYPES = "biufUS"
+_MOST_EMPTY_LISTS = 2**16
 
 
 def values_of(value: Any) -> Any:
@@ -23,6 +25,8 @@ def values_of(value: Any) -> Any:
             return _numpy(data, dtype, shape, "C", axes)
         case "scalar", (dtype, data), _:
             return _numpy(data, dtype, (), "C") if _bytes(data) else ""
+        case "_nat_unpickle" | "__nat_unpickle", _, _:
+            return None
         case "_new_Index", (_, {"data": data}), _:
             return values_of(data)
         case "_new_Index", (_, {"start": start, "stop": stop, "step": step}), _:
@@ -58,6 +62,8 @@ def _numpy(data: Any, dtype: Call, shape: Any, order: Any, axes: Any = None) -> 
     import numpy
 
     code = str(dtype.args[0])
+    if 0 in shape and math.prod(filter(None, shape)) > _MOST_EMPTY_LISTS:
+        raise ValueError(f"an empty array of shape {shape!r:.40}")
     if isinstance(data, list):
         # pickle lists an array of objects in C order, whatever order it had in memory.
         return numpy.fromiter(data, object, len(data)).reshape(shape).tolist()

@@ -13,13 +13,13 @@ from typing import Any
 from dataset import limits
 from dataset.errors import DatasetError
 from dataset.files import FORMATS, unreadable
-from dataset.formats.delimited import find_header, read_table
+from dataset.formats.delimited import Header, find_header, read_table
 from dataset.formats.json_values import read_json
 from dataset.formats.parquet import read_parquet
 from dataset.formats.pickled import read_pickle
 from dataset.formats.records import Records, fold
 from dataset.formats.text import Text, read_plain_text
-from dataset.names import USUAL_COLUMNS
+from dataset.names import HEADERS
 
 _GZIP = b"\x1f\x8b"
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
@@ -69,7 +69,7 @@ def _read(stored: io.BufferedReader, path: Path, columns: Collection[str]) -> Re
     elif _PICKLE.match(start) or (suffix in (".pkl", ".pickle") and not start.startswith(b"{")):
         yield from read_pickle(file, path)
     else:
-        yield from _read_text(Text(file, path), suffix, USUAL_COLUMNS | set(map(fold, columns)))
+        yield from _read_text(Text(file, path), suffix, columns)
 
 
 def _read_text(text: Text, suffix: str, columns: Collection[str]) -> Records:
@@ -77,13 +77,11 @@ def _read_text(text: Text, suffix: str, columns: Collection[str]) -> Records:
         return read_json(text)
     if suffix == ".parquet":
         raise DatasetError(f"{text.path}: is not a Parquet file; save or download it again")
-    header = find_header(text, columns)
-    if header and suffix in (".csv", ".tsv"):
-        return read_table(text, header)
-    if header and header.names_any(columns) and suffix != ".txt":
-        return read_table(text, header)
-    # Spreadsheets save tab-separated tables as .txt.
-    if header and header.names_any(columns) and header.width > 1 and _is_tight(header.cells):
+    groups = [set(map(fold, group)) for group in (columns, *HEADERS)]
+    header = find_header(text, groups)
+    if header and (
+        suffix in (".csv", ".tsv") or _is_plainly_a_header(header, set().union(*groups))
+    ):
         return read_table(text, header)
     if suffix in ("", ".txt", ".text", ".csv", ".tsv"):
         return read_plain_text(text)
@@ -93,9 +91,11 @@ def _read_text(text: Text, suffix: str, columns: Collection[str]) -> Records:
     )
 
 
-def _is_tight(cells: list[str]) -> bool:
-    """Names of columns, rather than a sentence with a comma in it."""
-    return all(re.fullmatch(r"([\w-]+( [\w-]+)?)?", cell) for cell in cells)
+def _is_plainly_a_header(header: Header, columns: set[str]) -> bool:
+    """Spreadsheets save tables as .txt too, but a sentence with a comma in it is no header."""
+    are_names = all(re.fullmatch(r"([\w.-]+( [\w.-]+){0,3})?", cell) for cell in header.cells)
+    is_table = header.width > 1 and (header.delimiter == "\t" or not header.is_spaced)
+    return header.names_any(columns) and are_names and is_table
 
 
 class _Bounded(io.RawIOBase):

@@ -4,6 +4,7 @@ import codecs
 import io
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from dataset import limits
 from dataset.errors import DatasetError
@@ -15,7 +16,7 @@ CHUNK = 2**18
 class Text:
     """A file's text in chunks, with every line end as `\\n`. `head` is the first of them."""
 
-    def __init__(self, file: io.BufferedReader, path: Path) -> None:
+    def __init__(self, file: "io.BufferedReader[Any]", path: Path) -> None:
         self.path = path
         encoding = _encoding(file.peek(4)[:4])
         # Bad bytes come through as surrogates, so that the complaint can name their line.
@@ -39,15 +40,16 @@ class Text:
             if len(line) > limits.ROW_CHARACTERS:
                 raise limits.too_long(f"{self.path}:{number}")
             self.check(line, number)
+            if "\0" in line:
+                raise DatasetError(
+                    f"{self.path}:{number}: holds a NUL byte, which text does not; remove it"
+                )
             yield line.removeprefix("\ufeff")  # `cat` leaves a mark in front of each part
 
     def check(self, text: str, line: int) -> None:
         """Refuse bytes that were not text. `text` starts on `line`."""
-        at = text.find("\0")
-        if at < 0 and not text.isascii() and (bad := SURROGATE.search(text)):
-            at = bad.start()
-        if at >= 0:
-            line += text.count("\n", 0, at)
+        if not text.isascii() and (bad := SURROGATE.search(text)):
+            line += text.count("\n", 0, bad.start())
             raise DatasetError(f"{self.path}:{line}: is not UTF-8 text; save the file as UTF-8")
 
     def _lines(self) -> Iterator[str]:

@@ -23,6 +23,7 @@ _ALLOWED = {
         Int8Dtype Int16Dtype Int32Dtype Int64Dtype UInt8Dtype UInt16Dtype UInt32Dtype UInt64Dtype
         Float32Dtype Float64Dtype BooleanDtype DatetimeArray DatetimeTZDtype TimedeltaArray
         _unpickle_timestamp _timedelta_unpickle _nat_unpickle __nat_unpickle Day Hour Minute
+        Timestamp Timedelta
     """,
     "numpy": "_reconstruct _frombuffer ndarray dtype scalar",
     "pyarrow": "_restore_array chunked_array py_buffer type_for_alias list_ large_list field",
@@ -44,6 +45,8 @@ class Call:
     state: Any = None
 
     def __new__(cls, *args: Any) -> "Call":
+        if cls.__name__ == "_reconstructor":  # how protocols 0 and 1 make an object
+            return Call.__new__(args[0])
         call = super().__new__(cls)
         call.args = args
         return call

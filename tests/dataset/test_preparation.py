@@ -15,6 +15,7 @@ from dataset import (
     load_tokenizer,
     read_rows,
     resolve_dataset,
+    synthetic_rows,
     write_samples,
 )
 
@@ -180,3 +181,94 @@ def test_a_budget_that_nothing_fits(tokenizer, budget, complaint):
 def test_a_senseless_budget(fields):
     with pytest.raises(ValueError, match="or more"):
         LengthBudget(*fields)
+
+
+def row(prompt, **fields):
+    return Row(prompt=prompt, path=Path("d.jsonl"), line=1, **fields)
+
+
+@pytest.mark.parametrize(
+    ("count", "budget", "advice"),
+    [
+        (100, {"model_context_length": 200}, "use --context-length 162."),
+        (100, {"context_flag": "--max-model-len"}, "use --max-model-len 162."),
+        (100, {"model_context_length": 150}, "use --context-length 150 and --max-new-tokens 20,"),
+        (100, {"model_context_length": 131}, "holds 131 at most, so use a model with a longer"),
+        (8200, {}, "holds 8192 at most, so use a model with a longer"),
+    ],
+)
+def test_the_advice_stays_within_the_models_context(tokenizer, count, budget, advice):
+    with pytest.raises(DatasetError) as refusal:
+        sent(words(count), tokenizer, LengthBudget(10_000, 32, 96, **budget))
+    assert advice in str(refusal.value)
+
+
+def test_a_rows_own_output_limit_is_in_the_budget(tokenizer):
+    data = [row(words(10), max_new_tokens=limit) for limit in (None, 1, 55)]
+    prepared = build_samples(data, tokenizer, LengthBudget(64, 32, 100, 5))
+    assert [sample.max_new_tokens for sample in prepared.samples] == [None, 2, 55]
+    assert prepared.context_needed == 100
+    with pytest.raises(DatasetError, match=r"(?s)1 of 3 .*\(40 prompt \+ 55 new \+ 5 reserved\)"):
+        build_samples(data, tokenizer, LengthBudget(64, 32, 99, 5))
+    capped = build_samples(data, tokenizer, LengthBudget(64, 32, 99, 5, caps_rows=True))
+    assert [sample.max_new_tokens for sample in capped.samples] == [None, 2, 32]
+
+
+def test_truncation_keeps_the_instruction_and_the_messages_follow(tokenizer):
+    data = [row(words(200) + "\nA) x", closing="\nA) x")]
+    [sample] = build_samples(data, tokenizer, LengthBudget(64, 1), "truncate").samples
+    assert sample.messages == [turn("user", words(30) + "\nA) x")]
+    assert sample.input_ids == sent(sample.messages, tokenizer)
+
+
+def test_bare_text_takes_no_template(tokenizer):
+    data = [row(words(50), chat_template=False)]
+    [sample] = build_samples(data, tokenizer, LengthBudget(8, 1), "truncate").samples
+    assert (sample.input_ids, sample.messages) == (tuple(tokenizer.encode(words(8))), None)
+
+
+def test_with_no_tokenizer():
+    text, ids = build_samples(rows(words(99), (5, 6)), None, LengthBudget(8, 2)).samples
+    assert (text.input_ids, text.messages) == ((), [turn("user", words(99))])
+    assert (ids.input_ids, ids.messages) == ((5, 6), None)
+    with pytest.raises(DatasetError, match=r"synthetic:1: .* give --tokenizer"):
+        build_samples(synthetic_rows(1, 8), None, ROOMY)
+
+
+def test_another_models_ids_are_noticed(tokenizer):
+    text = "Why is the sky blue at noon?"
+    ids = sent(text, tokenizer)
+    assert build_samples([row(ids, spelled_out=("input", text))], tokenizer, ROOMY).samples
+    foreign = row(tuple(id_ + 7 for id_ in ids), spelled_out=("input", text))
+    with pytest.raises(DatasetError, match="send the text with --prompt-column input"):
+        build_samples([foreign], tokenizer, ROOMY)
+
+
+def test_synthetic_prompts_have_their_length_as_ids_and_as_text(tokenizer):
+    lengths = [*range(1, 40), 512, 513, 3000]
+    data = [synthetic_rows(1, length, output_tokens=7)[0] for length in lengths]
+    samples = build_samples(data, tokenizer, ROOMY).samples
+    assert [len(sample.input_ids) for sample in samples] == lengths
+    assert all(sample.max_new_tokens == 7 and sample.ignore_eos for sample in samples)
+    for sample in samples[35:]:
+        assert sent(sample.messages, tokenizer) == sample.input_ids
+
+
+def test_synthetic_prompts_differ_and_follow_the_seed(adds_bos):
+    data = [row for seed in (1, 1, 2) for row in synthetic_rows(3, 20, seed=seed)]
+    ids = [sample.input_ids for sample in build_samples(data, adds_bos, ROOMY).samples]
+    assert ids[:3] == ids[3:6]
+    assert len(set(ids)) == 6
+
+
+def test_a_trace_keeps_its_lengths_and_shared_prefixes(tokenizer, tmp_path):
+    (tmp_path / "trace.jsonl").write_text(
+        '{"input_length": 700, "output_length": 9, "hash_ids": [0, 1]}\n'
+        '{"input_length": 2000, "output_length": 3, "hash_ids": [0, 2, 3, 4]}'
+    )
+    data = read_rows(tmp_path / "trace.jsonl")
+    one, other = build_samples(data, tokenizer, LengthBudget(1024, 32), "truncate").samples
+    assert [(len(s.input_ids), s.max_new_tokens) for s in (one, other)] == [(700, 9), (1024, 3)]
+    assert one.input_ids[:512] == other.input_ids[:512]
+    assert one.input_ids[512:520] != other.input_ids[512:520]
+    assert tokenizer.decode(other.input_ids).endswith(OPENING)

@@ -77,24 +77,33 @@ def test_token_ids_come_before_text(read):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ('[{"prompt": "a"}]', "is a JSON array"),
-        ("prompt,reference", "looks like CSV"),
-        ("{", "does not end on this line"),
-        ('{"prompt": "a",}', "not valid JSON at column"),
+        ("prompt,reference", "is not a JSON row"),
+        ("{", "never ends"),
+        ('{"prompt": "a\n{"prompt": "b"}', "not valid JSON on line 4"),
+        ('{"prompt": "a",}', "not valid JSON, near"),
         ('{"prompt": "a", "prompt": "b"}', "'prompt' twice"),
         ('{"Prompt": "a", "PROMPT": "b"}', "could be `prompt`"),
-        ('{"question": "a"}', "['question']. Name the right one with --prompt-column"),
+        ('{"ask": "a"}', "['ask']. Name the right one with --prompt-column"),
         ('{"prompt": " "}', "`prompt` is empty"),
         ('{"prompt": {"a": 1}}', "must be text"),
-        ('{"prompt": "a", "reference": ["b"]}', "`reference` must be text"),
+        ('{"prompt": "a", "reference": {"b": 1}}', "`reference` must be text"),
         ('{"prompt": "a\\ud83d"}', "half of a surrogate pair"),
         ('{"messages": [{"role": "user", "content": "\\udc00"}]}', "half of a surrogate pair"),
         (f'{{"prompt": "a", "messages": [{USER}]}}', "has both"),
         ('{"messages": "Hi"}', "must be a list"),
-        ('{"messages": [{"role": "human", "content": "a"}]}', "`role` must be one of"),
+        ('{"messages": [{"role": "narrator", "content": "a"}]}', "`role` must be one of"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
         ('{"messages": [{"role": "system", "content": "a"}]}', "no text from the user"),
-        (f'{{"messages": [{USER}, {{"role": "assistant", "content": "a"}}]}}', "move that to"),
+        ('{"question": "a", "text": "b"}', "choose one with --prompt-column"),
+        ('{"question": "a", "answer": "b", "target": "c"}', "choose one with --reference-column"),
+        ('{"question": "a", "choices": ["x", "y"], "answer": "C"}', "is none of the options"),
+        ('{"question": "a", "choices": ["1", "0"], "answer": "1"}', "text or its number"),
+        ('{"question": "a", "choices": "[\'x\' \'y\']"}', "must be a list such as"),
+        ('{"input_length": 0}', "must be a whole number from 1"),
+        ('{"input_length": "1.000"}', "in digits alone"),
+        ('{"input_length": 99999999999}', "must be a whole number from 1"),
+        ('{"url": "/v1/embeddings", "body": {"input": "a"}}', "generates no text"),
+        pytest.param('{"prompt": "a", "b": ' + "[" * 64 + "]" * 64 + "}", "too deeply", id="65"),
         ('{"input_ids": [1, -2]}', "whole numbers"),
         ('{"input_ids": [1, true]}', "whole numbers"),
         pytest.param('{"prompt": ' + "[" * 100_000, "nested too deeply", id="deep"),
@@ -112,7 +121,7 @@ def test_a_bad_row_is_named_by_file_and_line(read, line, complaint):
         (b"\xef\xbb\xbf\r\n", "has no rows"),
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', ":2: is not UTF-8"),
         (TWO_ROWS.encode("utf-16")[:-1], "is damaged utf-16"),
-        (gzip.compress(TWO_ROWS.encode(), mtime=0), "is a gzip file"),
+        (gzip.compress(TWO_ROWS.encode(), mtime=0)[:-9], "gzip file is damaged"),
     ],
     ids=["empty", "blank", "latin-1", "cut", "gzip"],
 )
@@ -137,7 +146,9 @@ def test_any_prompt_is_read_unchanged(tmp_path_factory, prompts, ensure_ascii):
     assert [row.prompt for row in read_rows(path)] == prompts
 
 
-KEYS = st.sampled_from(["prompt", "messages", "input_ids", "reference", "role", "content", "text"])
+NAMES = """prompt messages input_ids reference role content text question answer choices options
+turns source target conversations from value body input_length hash_ids data columns label 0"""
+KEYS = st.sampled_from(NAMES.split())
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "a", "user"]),
     lambda values: st.lists(values, max_size=2) | st.dictionaries(KEYS, values, max_size=2),
@@ -145,7 +156,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.binary() | st.dictionaries(KEYS, VALUES, max_size=3).map(json.dumps).map(str.encode))
 def test_anything_is_read_or_named(tmp_path_factory, content):
     path = tmp_path_factory.getbasetemp() / "anything.jsonl"

@@ -51,3 +51,15 @@ def test_length_statistics():
     assert str(statistics) == (
         "100 samples, 5,050 prompt tokens: mean 50.5, min 1, p50 51, p90 91, p99 100, max 100"
     )
+
+
+def test_all_that_scoring_and_sending_need_comes_back(tmp_path):
+    extra = {"prompt": "def f():\n", "test": " pass\n", "choices": ["a", "b"]}
+    chat = [{"role": "user", "content": "Hi"}]
+    samples = [
+        Sample((1,), "#### 1,000", line=1, task="humaneval", extra=extra),
+        Sample((), line=2, messages=chat, max_new_tokens=9, ignore_eos=True),
+    ]
+    write_samples(samples, tmp_path / "samples.jsonl")
+    assert read_samples(tmp_path / "samples.jsonl") == samples
+    assert read_samples(tmp_path / "samples.jsonl")[1].messages == chat

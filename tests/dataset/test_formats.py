@@ -1,0 +1,179 @@
+import csv
+import gzip
+import io
+import json
+import os
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dataset import DatasetError, read_records, read_rows
+from dataset.formats.text import CHUNK
+
+PAIRS = [("Café; or, tea?", "007"), ('Say "hi"\ntwice', "NA"), ("=1+1", "1,000")]
+TABLE = pd.DataFrame(PAIRS, columns=["Question", "ANSWER"])
+RECORDS = TABLE.to_dict("records")
+FILES = {
+    "a.csv": TABLE.to_csv(index=False),
+    "indexed.csv": TABLE.to_csv(),
+    "semicolons.CSV": TABLE.to_csv(index=False, sep=";"),
+    "titled.csv": "sep=;\nQuestions\nSource;Our team\n;\n" + TABLE.to_csv(sep=";") + ";;\n\n",
+    "fenced.csv": f"```csv\n{TABLE.to_csv(index=False)}```\n",
+    "a.tsv": TABLE.to_csv(index=False, sep="\t"),
+    "spreadsheet.txt": TABLE.to_csv(index=False, sep="\t"),
+    "no-suffix": TABLE.to_csv(index=False),
+    "a.jsonl": TABLE.to_json(orient="records", lines=True),
+    "misnamed.csv": TABLE.to_json(orient="records", lines=True),
+    "array.json": json.dumps(RECORDS, indent=4),
+    "objects.json": "".join(json.dumps(record, indent=1) for record in RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    **{f"{o}.json": TABLE.to_json(orient=o) for o in ("columns", "index", "split", "table")},
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_rows(tmp_path / name, **options)
+
+    return read
+
+
+def pairs(rows):
+    return [(row.prompt, row.reference) for row in rows]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_text_format_however_it_was_saved(read, name):
+    assert pairs(read(name, FILES[name])) == PAIRS
+    assert pairs(read(f"{name}.gz", gzip.compress(FILES[name].encode("utf-8-sig")))) == PAIRS
+    assert pairs(read(name, FILES[name].replace("\n", "\r\n").encode("utf-16"))) == PAIRS
+
+
+def test_parquet(read):
+    content = TABLE.to_parquet()
+    assert pairs(read("a.parquet", content)) == PAIRS
+    assert pairs(read("a.parquet.gz", gzip.compress(content), limit=2)) == PAIRS[:2]
+    with pytest.raises(DatasetError, match=r"a\.parquet: cannot be read as Parquet"):
+        read("a.parquet", content[:-20])
+
+
+def test_plain_text_is_a_prompt_a_line(read):
+    lines = ["[INST] Hi, you", "text", "question, answer", '  "Quoted" words']
+    rows = read("a.txt", "\n\n".join(lines))
+    assert [(row.prompt, row.line) for row in rows] == list(zip(lines, (1, 3, 5, 7), strict=True))
+
+
+def test_one_column_needs_no_quotes(read):
+    rows = read("a.csv", 'Our prompts\nprompt\nOne, two; three\n"Four"')
+    assert [row.prompt for row in rows] == ["One, two; three", "Four"]
+
+
+def test_a_named_column_finds_the_header(read):
+    rows = read("a.csv", "Text,of a title,here\nFrage,Antwort\na,b", prompt_column="frage")
+    assert [(row.prompt, row.line) for row in rows] == [("a", 3)]
+
+
+def test_lists_in_cells(read):
+    chat = [{"role": "user", "content": "It's me"}]
+    assert read("a.csv", pd.DataFrame({"messages": [chat]}).to_csv())[0].prompt == chat
+    assert read("a.csv", 'input_ids\n"[1, 2]"')[0].prompt == (1, 2)
+    assert pairs(read("a.csv", 'prompt,reference\n"[1, 2]",[3]')) == [("[1, 2]", "[3]")]
+
+
+def test_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, gzip.compress(TABLE.to_parquet()))
+    os.close(writing)
+    with open(reading, "rb"):  # noqa: PTH123
+        assert pairs(read_rows(Path(f"/dev/fd/{reading}"))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.csv", 'prompt,answer\n"a\nb",c\nd,1,000', ":4: has 3 cells, but the header on line 1"),
+        ("a.csv", 'prompt,answer\na,b\n"c,d\ne,f', ":3: a cell starts with a double quote"),
+        ("a.csv", "prompt,answer\na,b\n,c", ":3: `prompt` is empty"),
+        ("a.csv", "\nprompt,prompt\na,b", ":2: has the column 'prompt' twice"),
+        ("a.csv", "Why?,Because\nHow?,So", ":2: has no `prompt`.*add a header line"),
+        ("a.csv", b"prompt\na\ncaf\xe9", ":3: is not UTF-8"),
+        ("a.csv", "prompt\nab\0", ":2: holds a NUL"),
+        ("a.csv", "prompt\n", ": has no rows"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": ""}]', ":3: `prompt` is empty"),
+        ("a.json", '[{"prompt": "a"}, {"prompt": ""}]', ":1: row 2: `prompt` is empty"),
+        ("a.json", '[{"prompt": "a"},\n', ":2: the array of line 1 has no `]`"),
+        ("a.xlsx", b"PK\x03\x04", ": is a zip or Excel file"),
+        ("a.pkl", "version https://git-lfs.github.com/spec/v1", ": is a Git LFS pointer"),
+        ("a.pkl", "\n<!DOCTYPE html>", ": is a web page"),
+        ("a.parquet", "Not found", ": is not a Parquet file"),
+        ("a.yaml", "- prompt: a", ": cannot tell its format"),
+    ],
+)
+def test_a_fault_is_named(read, name, content, complaint):
+    with pytest.raises(DatasetError, match=name + complaint):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("limit", "name", "content", "complaint"),
+    [
+        ("FILE_BYTES", "a.txt", "a" * 2001, "holds over"),
+        ("FILE_BYTES", "a.txt.gz", gzip.compress(b" " * 10**5), "holds over"),
+        ("ROWS", "a.txt", "\n" * 2001, "has over 2,000 rows"),
+        ("ROWS", "a.json", json.dumps(["a"] * 2001), "has over 2,000 rows"),
+        ("ROWS", "a.parquet", pd.DataFrame({"text": ["a"] * 2001}).to_parquet(), "has over 2,000"),
+        ("ROW_CHARACTERS", "a.txt", "a\n" + "b" * 2 * CHUNK, ":2: the row is over"),
+        ("ROW_CHARACTERS", "a.csv", 'prompt\n"' + "b\n" * 2000, ":2: the row is over"),
+        ("ROW_CHARACTERS", "a.jsonl", '{"prompt": "' + "b" * 2 * CHUNK, ":1: the row is over"),
+    ],
+    ids=range(8),
+)
+def test_limits(read, monkeypatch, limit, name, content, complaint):
+    monkeypatch.setattr(f"dataset.limits.{limit}", 2000)
+    with pytest.raises(DatasetError, match=complaint):
+        read(name, content)
+
+
+def test_a_json_row_may_straddle_two_chunks_anywhere(tmp_path):
+    typed = '{"a": "\\ud83d\\ude00", "b": [-Infinity, 1.5e3, true, null], "c": {}}'
+    for before in range(len(typed) + 1):
+        (tmp_path / "a.json").write_text("[" + "\n" * (CHUNK - 1 - before) + typed + "]")
+        assert list(read_records(tmp_path / "a.json")) == [(CHUNK - before, json.loads(typed))]
+
+
+def test_a_row_longer_than_a_chunk(read):
+    long = "word " * CHUNK
+    assert read("a.csv", f"prompt,answer\n{long},b")[0].prompt == long
+    assert read("a.json", json.dumps([{"prompt": long}]))[0].prompt == long
+
+
+CELLS = st.text(st.sampled_from(list("ab7 ,;|\t\n\"'\\é\u2028#=")), min_size=1).filter(str.strip)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=3), st.sampled_from(",;\t|"))
+def test_any_cell_is_read_as_typed(tmp_path_factory, cells, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("prompt", "reference"), *cells])
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes(text.getvalue().encode())
+    assert pairs(read_rows(path)) == cells
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.sampled_from([b"", b"prompt,answer\n", b"PAR1", b"\x1f\x8b"]),
+    st.binary() | CELLS.map(str.encode),
+)
+def test_anything_is_read_or_named(tmp_path_factory, start, rest):
+    path = tmp_path_factory.getbasetemp() / "anything.csv"
+    path.write_bytes(start + rest)
+    try:
+        assert all(row.prompt for row in read_rows(path))
+    except DatasetError as error:
+        assert str(error).startswith(str(path))
