@@ -70,14 +70,12 @@ class _Bytes:
 
 
 class _Stdin:
-    """LiveCodeBench's: it cannot be looped over, drops line ends and forgets what was read."""
+    """LiveCodeBench's: it cannot be looped over, and only `readline` remembers its place."""
 
     def __init__(self, text: str) -> None:
-        lines = iter(text.split("\n"))
         self._rest = io.StringIO(text)
         self.buffer = _Bytes(text)
         self.read = lambda *_: text
-        self.readline = lambda *_: next(lines)
         self.readlines = lambda *_: text.split("\n")
 
     def __getattr__(self, name: str) -> Any:
@@ -93,7 +91,8 @@ class _Stdout(io.StringIO):
         return super().write(text)
 
     def close(self) -> None:
-        pass
+        if self is sys.stdout:
+            raise TypeError("the official runner's stdout cannot be closed")
 
 
 def _whole(task: Task) -> Check:
@@ -123,7 +122,12 @@ def _by_fake_stdin(task: Task) -> Check:
     function = _load(_as_function(task["code"])).wrapped_function
 
     def check(given: str, expected: str) -> bool:
-        vars(sys)["stdin"] = _Stdin(given)
+        vars(sys)["stdin"] = fake = _Stdin(given)
+        # The real one, which imports bound to the name `stdin`, gives lines without their ends.
+        lines = iter(given.split("\n"))
+        vars(sys.__stdin__).update(
+            read=fake.read, readlines=fake.readlines, readline=lambda *_: next(lines)
+        )
         vars(builtins)["open"] = lambda *_, **__: io.StringIO(given)
         with redirect_stdout(_Stdout()) as printed:
             with suppress(SystemExit):

@@ -52,6 +52,18 @@ def row(question_id="q", **changes):
         (WRONG, SUMS, "wrong answer on test 2", None),
         (f"{RIGHT}; quit()", SUMS, "TypeError", RUNNER_QUIRK),
         ("from sys import stdin\nprint(sum(map(int, stdin)))", SUMS, "wrong answer", RUNNER_QUIRK),
+        (
+            "from sys import stdin\nprint(int(stdin.readline()) + int(stdin.readline()))",
+            SUMS,
+            None,
+            None,
+        ),
+        (
+            "print(int(input()) + int(input() or input()))",
+            Cases([("1\n\n2", "3")], None),
+            None,
+            None,
+        ),
         ("def add(a, b):\n    return (a + b,)", ADD, None, None),
         ("def add(a, b):\n    import os; os._exit(0)", ADD, "left early on test 1", None),
     ],
