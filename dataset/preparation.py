@@ -15,7 +15,7 @@ from dataset.refusal import TooLong, refusal
 from dataset.row import Filler, Message, Prompt, Row
 from dataset.samples import Sample, sample_of
 from dataset.template import as_messages, check_ids_spell, encode_prompt
-from dataset.tokenizer import Tokenizer
+from dataset.tokenizer import Tokenizer, model_context_length
 from dataset.truncation import truncate
 
 Overlong = Literal["refuse", "truncate", "skip"]
@@ -69,11 +69,11 @@ def build_samples(
 
 
 def _with_models_context(budget: LengthBudget, tokenizer: "Tokenizer | None") -> LengthBudget:
-    """Where the backend has not said how long a context the model takes, its tokenizer may."""
+    """Where the backend has not said how long a context the model takes, its files may."""
     if budget.model_context_length or budget.context_flag != CONTEXT_FLAG or tokenizer is None:
         return budget
-    most = int(tokenizer.model_max_length)
-    is_credible = (budget.context_length or 0) <= most
+    most = model_context_length(tokenizer)
+    is_credible = most is not None and (budget.context_length or 0) <= most
     return replace(budget, model_context_length=most) if is_credible else budget
 
 

@@ -1,5 +1,6 @@
 """Load a model's own tokenizer."""
 
+import json
 import logging
 import os
 import sys
@@ -38,6 +39,20 @@ def load_tokenizer(name_or_dir: str) -> Tokenizer:
         if cached is None:
             raise
         return cached
+
+
+def model_context_length(tokenizer: Tokenizer) -> int | None:
+    """From the config.json beside it, if that is at hand. A tokenizer's own figure is often low."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name = tokenizer.name_or_path
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        is_folder = Path(name).is_dir()
+        file = (
+            Path(name, "config.json") if is_folder else try_to_load_from_cache(name, "config.json")
+        )
+        return int(json.loads(Path(str(file)).read_bytes())["max_position_embeddings"])
+    return None
 
 
 def _load(name_or_dir: str, *, local_files_only: bool) -> Tokenizer:

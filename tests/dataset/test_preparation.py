@@ -203,6 +203,13 @@ def test_the_advice_stays_within_the_models_context(tokenizer, count, budget, ad
     assert advice in str(refusal.value)
 
 
+def test_a_tokenizers_own_figure_is_not_taken_for_the_models_context(tokenizer, monkeypatch):
+    """DeepSeek-R1's says a tenth of what the model holds."""
+    monkeypatch.setattr(tokenizer, "model_max_length", 100)
+    with pytest.raises(DatasetError, match=r"use --context-length 162 "):
+        sent(words(100), tokenizer, LengthBudget(10_000, 32, 96))
+
+
 def test_a_rows_own_output_limit_is_in_the_budget(tokenizer):
     data = [row(words(10), max_new_tokens=limit) for limit in (None, 1, 55)]
     prepared = build_samples(data, tokenizer, LengthBudget(64, 32, 100, 5))
