@@ -5,7 +5,6 @@ from dataset.errors import DatasetError
 from dataset.files import file_sha256, resolve_dataset, write_lines
 from dataset.filler import synthetic_rows
 from dataset.formats.reader import read_records
-from dataset.formats.unpickler import load_plain_pickle
 from dataset.preparation import OVERLONG_POLICIES, Overlong, Prepared, build_samples
 from dataset.row import Message, Row
 from dataset.rows import iter_rows, read_rows
@@ -29,7 +28,6 @@ __all__ = [
     "forgo_torch",
     "iter_rows",
     "length_statistics",
-    "load_plain_pickle",
     "load_tokenizer",
     "read_records",
     "read_rows",

@@ -51,8 +51,9 @@ def sample_of(
     )
 
 
-def write_samples(samples: Iterable[Sample], path: Path) -> None:
-    write_lines(map(_as_json, samples), path)
+def write_samples(samples: Iterable[Sample], path: Path, *, with_messages: bool = False) -> None:
+    """A sample's messages are written if it has no ids, and `with_messages` also beside them."""
+    write_lines((_as_json(sample, with_messages) for sample in samples), path)
 
 
 def read_samples(path: Path) -> list[Sample]:
@@ -67,9 +68,10 @@ def read_samples(path: Path) -> list[Sample]:
     return samples
 
 
-def _as_json(sample: Sample) -> str:
+def _as_json(sample: Sample, with_messages: bool) -> str:
     prompt = {"input_ids": sample.input_ids} if sample.input_ids else {"messages": sample.messages}
     optional = {
+        "messages": with_messages and sample.messages,
         "key_phrase": sample.key_phrase,
         "subset": sample.subset,
         "task": sample.task,

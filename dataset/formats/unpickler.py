@@ -5,7 +5,6 @@ arguments, and any other name is refused. So not even pandas or numpy sees the f
 some of which would make numpy follow a pointer, and no version of either is needed.
 """
 
-import io
 import pickle
 from typing import IO, Any
 
@@ -85,8 +84,3 @@ def load_calls(file: IO[bytes]) -> Any:
         raise DatasetError(
             f"the pickle is damaged or cut short ({cause:.100}); save or download it again"
         ) from error
-
-
-def load_plain_pickle(data: bytes) -> object:
-    """The text, number, list or dict that `data` holds."""
-    return load_calls(io.BytesIO(data))

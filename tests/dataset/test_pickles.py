@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from dataset import DatasetError, load_plain_pickle, read_records, read_rows
+from dataset import DatasetError, read_records, read_rows
 
 PICKLES = Path(__file__).parent / "pickles"
 TABLE = runpy.run_path(str(PICKLES / "write.py"))["table"]()
@@ -83,8 +83,6 @@ def test_a_pickle_cannot_run_code(path, function):
     pd.DataFrame({"prompt": [Calls(function, (str(made),))]}).to_pickle(path)
     with pytest.raises(DatasetError, match=rf"data\.pkl: .*{function.__name__}'.*could run code"):
         read_rows(path)
-    with pytest.raises(DatasetError, match="could run code"):
-        load_plain_pickle(path.read_bytes())
     assert not made.exists()
 
 
@@ -125,4 +123,3 @@ def test_what_is_not_a_table(path):
     path.write_bytes(pickle.dumps(7))
     with pytest.raises(DatasetError, match="is not a DataFrame"):
         read_rows(path)
-    assert load_plain_pickle(pickle.dumps("[1]")) == "[1]"

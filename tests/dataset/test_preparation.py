@@ -206,7 +206,7 @@ def test_the_advice_stays_within_the_models_context(tokenizer, count, budget, ad
 def test_a_tokenizers_own_figure_is_not_taken_for_the_models_context(tokenizer, monkeypatch):
     """DeepSeek-R1's says a tenth of what the model holds."""
     monkeypatch.setattr(tokenizer, "model_max_length", 100)
-    with pytest.raises(DatasetError, match=r"use --context-length 162 "):
+    with pytest.raises(DatasetError, match=r"use --context-length 162\."):
         sent(words(100), tokenizer, LengthBudget(10_000, 32, 96))
 
 

@@ -7,6 +7,7 @@ from dataset import (
     Sample,
     file_sha256,
     length_statistics,
+    read_records,
     read_samples,
     write_samples,
 )
@@ -63,3 +64,14 @@ def test_all_that_scoring_and_sending_need_comes_back(tmp_path):
     write_samples(samples, tmp_path / "samples.jsonl")
     assert read_samples(tmp_path / "samples.jsonl") == samples
     assert read_samples(tmp_path / "samples.jsonl")[1].messages == chat
+
+
+def test_messages_beside_the_ids(tmp_path):
+    path, sample = (
+        tmp_path / "s.jsonl",
+        Sample((1,), line=1, messages=[{"role": "user", "content": "Hi"}]),
+    )
+    for with_messages, expected in ((False, None), (True, sample.messages)):
+        write_samples([sample], path, with_messages=with_messages)
+        assert read_samples(path) == [sample]
+        assert next(read_records(path))[1].get("messages") == expected
