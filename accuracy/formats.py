@@ -15,7 +15,7 @@ _SUBSETS_SHOWN = 30
 def format_official(score: Score) -> str:
     """accuracy.txt. The checker looks for `'name': digits`, so this is Python and not JSON."""
     script = score.script
-    known = dict.fromkeys(script.zero_if_absent, 0.0) | score.metrics
+    known = {**dict.fromkeys(script.zero_if_absent, 0), **score.metrics}
     known["num-samples"] = score.metrics["gen_num"]
     values = {name: known[name] for name in script.printed or score.metrics if name in known}
     if script.is_bare:

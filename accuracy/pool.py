@@ -25,8 +25,8 @@ def judge_all(jobs: Iterable[tuple[Key, Job]]) -> Iterator[tuple[Key, Judged]]:
     idle: list[_Worker[Key]] = []
     busy: dict[int, _Worker[Key]] = {}
 
-    def collect() -> Iterator[tuple[Key, Judged]]:
-        for descriptor in wait(list(busy)):
+    def collect(timeout_s: float | None) -> Iterator[tuple[Key, Judged]]:
+        for descriptor in wait(list(busy), timeout_s):
             assert isinstance(descriptor, int)
             worker = busy[descriptor]
             judged = worker.receive()
@@ -40,13 +40,13 @@ def judge_all(jobs: Iterable[tuple[Key, Job]]) -> Iterator[tuple[Key, Judged]]:
     cores = _cores()
     try:
         for key, job in jobs:
-            if len(busy) == cores:
-                yield from collect()
+            if not idle:  # A worker takes memory, so one is added only if none has finished.
+                yield from collect(None if len(busy) == cores else 0)
             worker = idle.pop() if idle else _Worker()
             busy[worker.connection.fileno()] = worker
             worker.send(key, job)
         while busy:
-            yield from collect()
+            yield from collect(None)
     finally:
         for worker in (*idle, *busy.values()):
             worker.stop()

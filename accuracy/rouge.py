@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, pairwise
+from functools import lru_cache
+from itertools import chain, compress, count, pairwise
+from typing import Any
 
 from accuracy.sentences import one_sentence_a_line
 from accuracy.stemmer import stem
@@ -12,7 +14,7 @@ ROUGE_NAMES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 Tokens = Sequence[str]
 
-_TOKEN = re.compile("[a-z0-9]+")
+_WORD = re.compile("[a-z0-9]+")
 
 
 def rouge(reply: str, reference: str) -> dict[str, float]:
@@ -21,32 +23,38 @@ def rouge(reply: str, reference: str) -> dict[str, float]:
     ours, theirs = list(chain(*reply_lines)), list(chain(*reference_lines))
     total = len(ours) + len(theirs)
     in_order = chain.from_iterable(_union_lcs(line, reply_lines) for line in reference_lines)
+    counts = Counter(ours)
     return {
-        "rouge1": _f1(_overlap(ours, theirs), total),
-        "rouge2": _f1(_overlap(pairwise(ours), pairwise(theirs)), total - 2),
+        "rouge1": _f1(_overlap(counts, Counter(theirs)), total),
+        "rouge2": _f1(_overlap(Counter(pairwise(ours)), Counter(pairwise(theirs))), total - 2),
         "rougeL": _f1(lcs_length(theirs, ours), total),
-        "rougeLsum": _f1(_overlap(ours, in_order), total),
+        "rougeLsum": _f1(_overlap(counts, Counter(in_order)), total),
     }
 
 
 def lcs_length(reference: Tokens, reply: Tokens) -> int:
-    columns = _lcs_columns(_positions(reference), len(reference), reply)
-    return max(map(int.bit_count, columns), default=0)
+    matches = filter(None, map(_positions(reference).get, reply))
+    columns = _lcs_columns(matches, len(reference))
+    return columns[-1].bit_count() if columns else 0
 
 
 def _tokens_by_sentence(text: str) -> list[list[str]]:
-    return [
-        [stem(word) if len(word) > 3 else word for word in _TOKEN.findall(line)]
-        for line in one_sentence_a_line(text).lower().split("\n")
-    ]
+    lines = one_sentence_a_line(text).lower().split("\n")
+    return [list(map(token_of, words)) for words in map(_WORD.findall, lines) if words]
+
+
+@lru_cache(maxsize=1 << 17)
+def token_of(word: str) -> str:
+    return stem(word) if len(word) > 3 else word
 
 
 def _f1(hits: int, total: int) -> float:
     return 2 * hits / total if hits else 0.0
 
 
-def _overlap(ours: Iterable[object], theirs: Iterable[object]) -> int:
-    return (Counter(ours) & Counter(theirs)).total()
+def _overlap(ours: Counter[Any], theirs: Counter[Any]) -> int:
+    shared = ours.keys() & theirs.keys()
+    return sum(map(min, map(ours.__getitem__, shared), map(theirs.__getitem__, shared)))
 
 
 def _positions(tokens: Tokens) -> dict[str, int]:
@@ -57,34 +65,42 @@ def _positions(tokens: Tokens) -> dict[str, int]:
     return positions
 
 
-def _lcs_columns(positions: dict[str, int], length: int, reply: Tokens) -> Iterator[int]:
+def _lcs_columns(matches: Iterable[int], length: int) -> list[int]:
     """The LCS table, one integer for each token of the reply (Crochemore and others, 2001).
 
-    Bit i is set where taking in token i of the reference makes the LCS one longer.
+    `matches` has each token's positions in the reference. Bit i of a column is set where taking
+    in token i of the reference makes the LCS one longer. A token with no match changes nothing.
     """
     flat = everywhere = (1 << length) - 1
-    for token in reply:
-        matches = flat & positions.get(token, 0)
-        flat = ((flat + matches) | (flat - matches)) & everywhere
-        yield flat ^ everywhere
+    columns = []
+    for match in matches:
+        hits = flat & match
+        flat = ((flat + hits) | (flat - hits)) & everywhere
+        columns.append(flat ^ everywhere)
+    return columns
 
 
 def _union_lcs(reference: Tokens, reply_lines: Iterable[Tokens]) -> list[str]:
     """The tokens of one reference sentence that are in its LCS with any sentence of the reply."""
     positions = _positions(reference)
-    used = {index for line in reply_lines for index in _trace(positions, reference, line)}
+    used: set[int] = set()
+    for line in reply_lines:
+        matches = list(map(positions.get, line))
+        if any(matches):
+            used.update(_trace(matches, len(reference)))
     return [reference[index] for index in used]
 
 
-def _trace(positions: dict[str, int], reference: Tokens, reply: Tokens) -> Iterator[int]:
+def _trace(matches: list[int | None], length: int) -> Iterator[int]:
     """Walk one LCS back from its end, stepping back in the reference whenever that is free."""
-    columns = list(_lcs_columns(positions, len(reference), reply))
-    left = len(reference)
-    for token, column in zip(reversed(reply), reversed(columns), strict=True):
-        matches = positions.get(token, 0)
-        left = ((matches | column) & ((1 << left) - 1)).bit_length()
-        if left == 0:
-            return
-        if matches >> (left - 1) & 1:
+    places, found = list(compress(count(), matches)), list(filter(None, matches))
+    columns = _lcs_columns(found, length)
+    left, later = length, len(matches)
+    while places and left:
+        place, match, column = places.pop(), found.pop(), columns.pop()
+        if place + 1 < later:  # Tokens with no match lie between.
+            left = (column & ((1 << left) - 1)).bit_length()
+        left, later = ((match | column) & ((1 << left) - 1)).bit_length(), place
+        if left and match >> (left - 1) & 1:
             left -= 1
             yield left

@@ -2,7 +2,10 @@
 
 import re
 
-_GAP = re.compile(r"""(?<!\S)(?P<word>\S*[.!?])(?P<closers>["')\]]*)\s+(?=(?P<next>\S))""")
+_GAP = re.compile(
+    r"""(?<!\S)(?=\S++(?<=[.!?"')\]]))"""  # Passes quickly over most words.
+    r"""(?P<word>\S*[.!?])(?P<closers>["')\]]*)\s+(?=(?P<next>\S))"""
+)
 _ABBREVIATION = re.compile(
     r"mrs?|ms|dr|prof|st|jr|sr|vs|inc|corp|co|ltd|gen|sen|rep|u\.s|u\.k|u\.n|[ap]\.m", re.IGNORECASE
 )

@@ -4,7 +4,6 @@ MLPerf's ROUGE scores depend on those departures, which are marked below.
 """
 
 from collections.abc import Mapping
-from functools import lru_cache
 
 # NLTK
 _IRREGULAR = {
@@ -44,7 +43,6 @@ _LAST_SUFFIXES = dict.fromkeys(
 )
 
 
-@lru_cache(maxsize=1 << 17)
 def stem(word: str) -> str:
     """The stem of a lower-case word."""
     if word in _IRREGULAR or len(word) <= 2:

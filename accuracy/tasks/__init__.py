@@ -4,7 +4,6 @@ import pkgutil
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 
 from accuracy.scorer import Scorer
 
@@ -12,6 +11,5 @@ from accuracy.scorer import Scorer
 @cache
 def scorers() -> Mapping[str, Scorer]:
     modules = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
-    if (Path(__file__).parents[1] / "code" / "scorers.py").exists():
-        modules.append("accuracy.code.scorers")
+    modules.append("accuracy.code.scorers")
     return {scorer.task: scorer for name in modules for scorer in import_module(name).SCORERS}

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accuracy.errors import ScoringError
-from accuracy.log import Entry, read_log
+from accuracy.log import Entry, detect_dtype, read_log
 
 LOG = """[
 { "seq_id" : 0, "qsl_idx" : 1, "data" : "070000002C010000", "token_data" : "07000000" },
@@ -25,7 +25,21 @@ def test_the_layout_does_not_matter(tmp_path):
     assert read("[\n]\n", tmp_path) == []
 
 
-def test_a_log_cut_off_anywhere_gives_its_whole_entries(tmp_path):
+def test_one_entry_a_line_with_no_brackets(tmp_path):
+    assert read("\n".join(map(json.dumps, json.loads(LOG))), tmp_path) == ENTRIES
+
+
+def test_the_width_of_the_ids_is_detected(tmp_path):
+    path = tmp_path / "log.json"
+    assert read(LOG, tmp_path) and detect_dtype(path) == "int32"
+    path.write_text(LOG.replace("070000002C010000", "07000000000000002C01000000000000"))
+    assert detect_dtype(path) == "int64"
+    assert list(read_log(path, "int64")) == ENTRIES
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+def test_a_log_cut_off_anywhere_gives_its_whole_entries(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr("accuracy.log._CHUNK", chunk)
     for end in range(len(LOG)):
         assert read(LOG[:end], tmp_path) == ENTRIES[: LOG[:end].count("}")]
 

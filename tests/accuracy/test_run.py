@@ -9,6 +9,7 @@ import pytest
 from accuracy.cli import main
 from accuracy.formats import format_score
 from accuracy.run import score_run
+from accuracy.run_record import NOT_SCORED
 from benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from dataset import Sample, load_tokenizer, write_samples
 
@@ -28,17 +29,19 @@ def tokenizer():
 
 
 @pytest.fixture
-def make_run(tmp_path, tokenizer):
+def make_run(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("accuracy.run.load_tokenizer", lambda _: tokenizer)
+
     def entry(index, text):
         ids = (tokenizer.encode(text) + [tokenizer.eos_token_id] * 10)[:10]
         return {"qsl_idx": index, "data": struct.pack("<10i", *ids).hex().upper()}
 
-    def make_run(samples=SAMPLES, replies=REPLIES, targets=None, **changes):
+    def make_run(samples=SAMPLES, replies=REPLIES, targets=None, more=(), **changes):
         folder = tmp_path / "accuracy"
         write_samples(samples, folder / "samples.jsonl")
         log = [entry(*reply) for reply in replies]
         (folder / "mlperf_log_accuracy.json").write_text(json.dumps(log))
-        settings = {"tokenizer": MODEL, "accuracy_targets": targets or {}}
+        settings = {"tokenizer": MODEL, "accuracy_targets": targets or {}, **dict(more)}
         result = {"format": 1, "mode": "accuracy", "status": "valid", "settings": settings}
         (folder / "result.json").write_text(json.dumps(result | changes))
         return folder
@@ -48,7 +51,6 @@ def make_run(tmp_path, tokenizer):
 
 def test_accuracy_txt_is_in_the_official_format(make_run):
     folder = make_run()
-    result = (folder / "result.json").read_bytes()
     score = score_run(folder)
     text = (folder / "accuracy.txt").read_text()
     assert text == (
@@ -58,7 +60,53 @@ def test_accuracy_txt_is_in_the_official_format(make_run):
     )
     assert ast.literal_eval(text.splitlines()[-1]) == score.metrics
     assert score.problems == []
-    assert (folder / "result.json").read_bytes() == result
+
+
+def test_scoring_again_brings_result_json_up_to_date(make_run):
+    def result(**run):
+        folder = make_run(**run)
+        score_run(folder)
+        saved = (folder / "result.json").read_text()
+        score_run(folder)
+        assert (folder / "result.json").read_text() == saved
+        found = json.loads(saved)
+        return found["status"], found.get("reasons"), found.get("accuracy", {}).get("exact_match")
+
+    assert result(status="invalid", reasons=[NOT_SCORED]) == ("valid", [], 75)
+    logged = "LoadGen logged an error: x"
+    assert result(
+        status="invalid", reasons=[logged, "scoring failed: y"], targets={"exact_match": 80}
+    ) == ("invalid", [logged, "exact_match is 75, below its target of 80"], 75)
+    assert result(status="failed", reasons=["z"]) == ("failed", ["z"], None)
+
+
+def test_each_sample_is_scored_by_its_own_task_unless_the_run_names_no_scorer(make_run):
+    samples = [Sample((1,), "18", task="gsm8k"), Sample((1,), "B", task="choice")]
+    replies = [(0, "The answer is 18."), (1, "Answer: B")]
+    metrics = score_run(make_run(samples, replies, more={"scorer": "auto"})).metrics
+    assert (metrics["gsm8k"], metrics["exact_match"], "rouge1" in metrics) == (100, 100, False)
+    assert score_run(make_run(samples, replies)).metrics["exact_match"] == 0
+
+
+@pytest.mark.parametrize(
+    ("run", "tokens"),
+    [({}, 10), ({"retokenized": 4}, 7), ({"more": {"tokenizer": None}}, 7)],
+)
+def test_what_comes_from_requests_jsonl(make_run, run, tokens):
+    folder = make_run(**run)
+    rows = [{"sample": 0, "error": "refused"}] + [
+        {"sample": index, "text": text, "output_tokens": 7, "error": None}
+        | {"finish_reason": "length" if index == 2 else "stop"}
+        for index, text in REPLIES
+    ]
+    (folder / "requests.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows) + '{"sa')
+    score = score_run(folder)
+    assert (score.metrics["exact_match"], score.metrics["tokens_per_sample"]) == (75, tokens)
+    assert "Cut off by the length limit: 1" in format_score(score)
+    saved = map(json.loads, (folder / "scores.jsonl").read_text().splitlines())
+    assert [(row["correct"], row["cut_off"]) for row in saved] == [
+        (index != 2, index == 2) for index in range(4)
+    ]
 
 
 def test_scoring_again_keeps_a_submissions_hash(make_run):
@@ -80,6 +128,11 @@ def test_scoring_again_keeps_a_submissions_hash(make_run):
         ({"replies": []}, 1, "0 of 4 samples answered"),
         ({"status": "failed"}, 1, "the run failed"),
         ({"status": "interrupted"}, 1, "the run was interrupted"),
+        ({"more": {"accuracy_ceilings": {"tokens_per_sample": 10}}}, 0, "PASS"),
+        ({"more": {"accuracy_ceilings": {"gen_len": 22}}}, 1, "23, above its ceiling of 22"),
+        ({"more": {"scorer": "bleu"}}, 2, "there is no scorer `bleu`"),
+        ({"more": {"scorer": "humaneval"}}, 2, "--allow-code-execution"),
+        ({"more": {"scorer": "deepseek-r1"}}, 2, "samples.jsonl:1: has no subset"),
         ({"mode": "performance"}, 2, "run again with --mode accuracy"),
         ({"format": 2}, 2, "has format 2"),
         ({"settings": {}}, 2, "`settings.tokenizer`"),
