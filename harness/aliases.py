@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from accuracy.arguments import name, path, whole
@@ -9,11 +10,15 @@ from benchmarks import SCENARIOS
 from harness.console import warn
 from harness.errors import SetupError
 
-_ALIASES: dict[str, tuple[Callable[[str], object], tuple[str, ...]]] = {
+_Aliases = dict[str, tuple[Callable[[str], object], tuple[str, ...]]]
+
+_OF_THE_DATA: _Aliases = {
     "benchmark": (name, ("--lg-model-name",)),
     "model": (name, ("--model-path",)),
     "dataset": (name, ("--dataset-path", "--input-file")),
     "samples": (whole(1), ("--total-sample-count", "--num-samples", "--max-samples")),
+}
+_OF_A_RUN: _Aliases = {
     "output_dir": (path, ("--output-log-dir", "--log-dir")),
     "max_batch_size": (whole(1), ("--batch-size",)),
 }
@@ -47,14 +52,12 @@ class _Refused(argparse.Action):
         parser.error(f"{self.option_strings[0]} is not supported: {self.const}")
 
 
-def add_aliases(parser: argparse.ArgumentParser) -> None:
-    """For each flag that `parser` has."""
+def add_aliases(parser: argparse.ArgumentParser, *, generating: bool) -> None:
     hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-    present = vars(parser.parse_args([]))
-    for dest, (parse, spellings) in _ALIASES.items():
-        for spelling in spellings if dest in present else ():
+    for dest, (parse, spellings) in (_OF_THE_DATA | (_OF_A_RUN if generating else {})).items():
+        for spelling in spellings:
             parser.add_argument(spelling, dest=dest, type=parse, **hidden)
-    if "scenario" not in present:
+    if not generating:
         return
     parser.add_argument("--server-url", dest="url", type=name, action="append", **hidden)
     for reasons, action, nargs in (
@@ -72,7 +75,7 @@ def settle_scenario(args: argparse.Namespace) -> None:
     if args.mode in SCENARIOS:
         named.add(args.mode)
         args.mode = None
-    if args.benchmark.endswith("-interactive"):
+    if args.benchmark.endswith("-interactive") and not Path(args.benchmark).is_file():
         args.benchmark = args.benchmark.removesuffix("-interactive")
         named = named - {"Server"} | {"Interactive"}
     if len(named) > 1:

@@ -98,7 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_backend_flags(run)
     add_engine_flags(run)
     score_command.add_scoring_flags(run)
-    add_aliases(run)
+    add_aliases(run, generating=True)
 
     prepare = add_command("prepare", "tokenize a data set and show its lengths", _PREPARE_EXAMPLES)
     prepare.set_defaults(command=_prepare)
@@ -110,7 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
     prepare.add_argument(
         "--output", type=path, metavar="FILE.jsonl", help="write input_ids and reference here"
     )
-    add_aliases(prepare)
+    add_aliases(prepare, generating=False)
 
     score = add_command("score", "score an accuracy run", _SCORE_EXAMPLES)
     score.set_defaults(command=score_command.run)

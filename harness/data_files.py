@@ -62,7 +62,7 @@ class DataFile:
     reference_column: str | None
 
     def read(self, limit: int | None, *, as_text: bool = False) -> tuple[list[Row], bool]:
-        """The rows, and whether the file has the benchmark's columns for them."""
+        """The rows, and whether their prompts are in the benchmark's columns."""
         columns = self.benchmark.columns
         if as_text:
             columns = replace(columns, input_ids=())
@@ -74,7 +74,9 @@ class DataFile:
                 raise
             if (present := self._present(columns)) == columns:
                 raise
-            return self._read(limit, present), False
+            rows = self._read(limit, present)
+            if replace(present, reference=columns.reference) != columns:
+                return rows, False
         return rows, not columns.input_ids or isinstance(rows[0].prompt, tuple)
 
     def has_ids_of_another(self, tokenizer: Tokenizer) -> bool:

@@ -77,7 +77,8 @@ def _of_the_data(data: Data) -> Iterator[str]:
         if used != defined:
             yield f"{what} {used}, not {defined}"
     if not source.is_benchmarks_own:
-        yield f"the data set is {source.name}, not {benchmark.dataset}"
+        whose = "MLCommons' " if benchmark.official else ""
+        yield f"the data set is {source.name}, not {whose}{benchmark.dataset}"
     if source.skipped_rows:
         yield f"the data starts at row {source.skipped_rows + 1}, not 1"
     if file and file.prompt_column:

@@ -54,7 +54,7 @@ def resolve_settings(args: argparse.Namespace) -> Settings:
     benchmark = load_benchmark(args.benchmark, args.round)
     user_conf = args.user_conf or (Path("user.conf") if Path("user.conf").exists() else None)
     load = _resolve_load(args, benchmark, user_conf)
-    modes = MODES if args.mode == "both" else (args.mode or "performance",)
+    modes = tuple(mode for mode in MODES if (args.mode or "performance") in (mode, "both"))
     data, *later_data = _resolve_data(args, benchmark, modes)
     settings = Settings(
         benchmark=benchmark,

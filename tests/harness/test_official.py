@@ -102,6 +102,7 @@ def test_gpt_oss_has_its_own_data_and_limit_in_each_mode(official):
         (1, 10000),
         (2, 32768),
     ]
+    assert not any("data set" in text for text in (outcome / "performance").result["deviations"])
     assert (len((outcome / "accuracy").rows), backend.requests[-1].max_new_tokens) == (2, 32768)
 
 
@@ -121,6 +122,11 @@ def test_a_whole_renamed_file_is_official_and_held_to_both_bounds(official):
     assert [text.split()[1] for text in outcome.result["deviations"]] == ["tokenizer"]
     assert outcome.result["settings"]["accuracy_ceilings"] == {"gen_len": 3356224.3}
     assert "gen_len is 65000" in outcome.reasons
+
+
+def test_the_official_name_does_not_make_a_file_official(official):
+    outcome = official("llama3.1-8b", "--accuracy", columns={"input": TEXTS, "output": TEXTS})
+    assert outcome.result["deviations"][-1].endswith("not MLCommons' cnn_eval.json")
 
 
 def test_a_stand_in_is_sent_the_text_in_the_prompt_format(official):
