@@ -53,7 +53,7 @@ class OpenAi:
 
     @classmethod
     def answers_to(cls, name: str, card: Json) -> bool:
-        return name == card["id"]
+        return bool(name == card["id"])
 
     async def inspect(self, endpoint: Endpoint, card: Json) -> Facts:
         """Called once for each endpoint, before any request."""

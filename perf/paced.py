@@ -1,0 +1,109 @@
+"""A server of known timing, and what a client costs while it streams from one."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import DEFAULT_BENCHMARK, load_benchmark
+
+TOKENIZER = load_benchmark(DEFAULT_BENCHMARK).model
+_POLL_S = 0.2
+_IDLE_FILES = 12
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of a command's whole process tree."""
+
+    cpu_s: float
+    """While the server streamed, so without start-up and reporting."""
+    rss_mib: float
+
+
+def paced_flags(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "paced_server",
+        type=Path,
+        help="a Python script that prints its URL and serves vLLM's dialect at the pace of its "
+        "--ttft-ms, --tpot-ms, --tokens and --tokens-per-chunk",
+    )
+    return parser
+
+
+@contextmanager
+def paced_server(script: Path, **options: float) -> Iterator[Server]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    with subprocess.Popen([sys.executable, script, *flags], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout
+            url = process.stdout.readline().decode().strip().removesuffix("/v1")
+            yield Server(url, psutil.Process(process.pid))
+        finally:
+            process.kill()
+
+
+def harness_command(servers: Sequence[Server], folder: Path, flags: str) -> list[str]:
+    urls = [f"--url={server.url}" for server in servers]
+    fixed = [f"--tokenizer={TOKENIZER}", "--min-duration=0", f"--output-dir={folder / 'run'}"]
+    return [sys.executable, "-m", "harness", "run", *urls, *fixed, *flags.split()]
+
+
+def read_result(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """result.json and the rows of requests.jsonl, from `harness_command`."""
+    rows = (folder / "run/requests.jsonl").read_text().splitlines()
+    return json.loads((folder / "run/result.json").read_text()), list(map(json.loads, rows))
+
+
+def run_metered(command: Sequence[str], servers: Sequence[Server], folder: Path) -> Cost:
+    log = folder / "output.txt"
+    with log.open("wb") as output:
+        client = psutil.Popen(
+            command,
+            cwd=folder,
+            env=os.environ | {"NO_PROXY": "127.0.0.1", "OPENAI_API_KEY": "none"},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    cpu_by_pid: dict[int, float] = {}
+    began = ended = served = 0.0
+    rss = files = 0
+    while client.poll() is None:
+        time.sleep(_POLL_S)
+        rss = max(rss, _sample(client, cpu_by_pid))
+        files = max(files, sum(server.process.num_fds() - _IDLE_FILES for server in servers))
+        before, served = served, sum(sum(server.process.cpu_times()[:2]) for server in servers)
+        if not files:
+            began = sum(cpu_by_pid.values())
+        if served > before:
+            ended = sum(cpu_by_pid.values())
+    if client.returncode:
+        sys.exit(f"{command[0]} ended with status {client.returncode}:\n{log.read_text()[-3000:]}")
+    return Cost(ended - began, rss / 2**20)
+
+
+def _sample(root: psutil.Process, cpu_by_pid: dict[int, float]) -> int:
+    rss = 0
+    with suppress(psutil.Error):
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error), process.oneshot():
+                cpu_by_pid[process.pid] = sum(process.cpu_times()[:2])
+                rss += process.memory_info().rss
+    return rss
