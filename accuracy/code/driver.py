@@ -119,13 +119,14 @@ def _by_call(task: Task) -> Check:
 
 
 def _by_fake_stdin(task: Task) -> Check:
+    sys.stdin = imported_stdin = Path(os.devnull).open()  # noqa: SIM115
     function = _load(_as_function(task["code"])).wrapped_function
 
     def check(given: str, expected: str) -> bool:
         vars(sys)["stdin"] = fake = _Stdin(given)
-        # The real one, which imports bound to the name `stdin`, gives lines without their ends.
+        # The one that imports bound to the name `stdin` works too, and drops line ends.
         lines = iter(given.split("\n"))
-        vars(sys.__stdin__).update(
+        vars(imported_stdin).update(
             read=fake.read, readlines=fake.readlines, readline=lambda *_: next(lines)
         )
         vars(builtins)["open"] = lambda *_, **__: io.StringIO(given)
