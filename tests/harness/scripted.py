@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -20,6 +21,14 @@ def sample_of(request):
 
 def echo(request):
     return [*request.input_ids[1:-1], EOS][: request.max_new_tokens]
+
+
+async def pause(seconds):
+    """At least this long: uvloop's timers can fire a millisecond early."""
+    end = time.monotonic() + seconds
+    await asyncio.sleep(seconds)
+    while time.monotonic() < end:
+        await asyncio.sleep(0)
 
 
 @dataclass
@@ -58,10 +67,10 @@ class ScriptedBackend:
     async def _echo(self, request):
         *tokens, last = echo(request)
         async with self._slots:
-            await asyncio.sleep(self.ttft_s)
+            await pause(self.ttft_s)
             for token in tokens:
                 yield Chunk(token_ids=[token])
-                await asyncio.sleep(self.tpot_s)
+                await pause(self.tpot_s)
         yield Chunk(token_ids=[last], finish_reason="stop" if last == EOS else "length")
 
     async def watch(self):

@@ -1,0 +1,313 @@
+"""Whole runs against servers: a paced one with faults, and scripted ones."""
+
+import json
+import re
+import resource
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import sut
+from tests.backends.fake_server import SHARED, completion, models, page, serving, sse
+from tests.harness.scripted import EOS, FIRST_WORD
+
+PACED = SHARED / "tools/paced_server.py"
+ROOT = Path(__file__).parents[2]
+needs_paced = pytest.mark.skipif(not PACED.exists(), reason="needs ../shared/tools")
+
+
+@pytest.fixture
+def run(command, benchmark_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(sut, "_BACK_OFF_S", (0.01, 0.01, 0.01))
+
+    def run(flags, *more, tokenizer=True):
+        named = ["--tokenizer", benchmark_file.with_name("model")] if tokenizer else []
+        argv = ["run", "--benchmark", benchmark_file, "--output-dir", "out", *named, *more]
+        return command(*argv, *flags.split(), folder=tmp_path / "out")
+
+    return run
+
+
+@pytest.fixture
+def paced():
+    started = []
+
+    def paced(flags=""):
+        argv = [sys.executable, PACED, *f"--ttft-ms 20 --tpot-ms 1 --tokens 9 {flags}".split()]
+        started.append(subprocess.Popen(argv, stdout=subprocess.PIPE, text=True))
+        return started[-1].stdout.readline().strip()
+
+    yield paced
+    for server in started:
+        server.kill()
+        server.communicate()
+
+
+def echo(seen):
+    return completion([*seen.body["prompt"][1:-1], EOS])
+
+
+def vllm(answer=echo, **routes):
+    return serving({"/v1/models": models("vllm"), "/v1/completions": answer} | routes)
+
+
+def chat(*deltas, usage=None):
+    events = [{"choices": [{"delta": delta}]} for delta in deltas]
+    answer = sse(*events, {"choices": [{"finish_reason": "stop"}], "usage": usage})
+    return serving({"/v1/models": models("someone"), "/v1/chat/completions": answer})
+
+
+@needs_paced
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("http500", "HTTP 500: injected fault"),
+        ("http429", "HTTP 429: injected fault"),
+        ("drop", "in the middle of the reply"),
+        ("truncate", "the stream was cut short"),
+        ("error-event", "the server sent an error: injected fault"),
+        ("stall", "stalled: no token for 2 s"),
+        ("garbage", "the server sent garbage"),
+        ("empty", "the answer is empty"),
+    ],
+)
+def test_each_fault_fails_its_request_and_nothing_is_retried(run, paced, fault, cause):
+    url = paced(f"--fault {fault} --fault-every 3 --log log.jsonl")
+    outcome = run(f"--url {url} --stall-timeout {2 if fault == 'stall' else 60}")
+
+    assert (outcome.status, outcome.result["tokens_per_s"]) == (1, None)
+    assert outcome.result["requests"] == {"issued": 6, "completed": 4, "failed": 2}
+    assert all(cause in row["error"] for row in outcome.rows if row["error"])
+    assert len(Path("log.jsonl").read_text().splitlines()) == 1 + 6
+
+
+@needs_paced
+@pytest.mark.parametrize("flags", ["--fault role-first", "--fault split", "--tokens-per-chunk 4"])
+def test_legal_oddities_change_no_count(run, paced, flags):
+    outcome = run(f"--url {paced(f'{flags} --fault-every 1')} --api chat")
+
+    assert (outcome.status, outcome.result["tokens"]["output"]) == (0, 6 * 9)
+    assert all(row["first_token_s"] - row["sent_s"] >= 0.02 for row in outcome.rows)
+
+
+@needs_paced
+@pytest.mark.parametrize("fault", ["http429", "drop", "stall"])
+def test_an_accuracy_run_retries(run, paced, fault):
+    url = paced(f"--fault {fault} --fault-every 5")
+    outcome = run(f"--url {url} --accuracy --stall-timeout {2 if fault == 'stall' else 60}")
+
+    assert outcome.result["requests"] == {"issued": 6, "completed": 6, "failed": 0}
+    [retried] = [row for row in outcome.rows if row["attempts"] == 2]
+    assert retried["output_tokens"] == 9
+    assert fault != "http429" or retried["first_token_s"] - retried["sent_s"] > 1
+
+
+@needs_paced
+def test_a_fleet_through_workers_has_figures_for_each_endpoint(run, paced):
+    outcome = run(f"--url {paced()} --url {paced()} --workers 2 --min-queries 60")
+    result = outcome.result
+
+    assert (outcome.status, result["client"]["workers"]) == (0, 2)
+    assert sum(endpoint["completed"] for endpoint in result["endpoints"]) == 60
+    rates = [endpoint["tokens_per_s"] for endpoint in result["endpoints"]]
+    assert sum(rates) == pytest.approx(result["tokens_per_s"], rel=1e-3)
+    assert outcome.out.count("Endpoint") == 2
+
+
+@needs_paced
+def test_more_requests_than_open_files(paced, benchmark_file, tmp_path):
+    argv = ["run", "--benchmark", benchmark_file, "--url", paced(), "--min-queries", "300"]
+    done = subprocess.run(
+        [sys.executable, "-m", "harness", *argv, "--output-dir", tmp_path / "out"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (40, 160)),
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "can hold only 32 connections" in done.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@needs_paced
+def test_a_launched_server_is_logged_without_its_key_and_stopped(run, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
+    server = shlex.join([sys.executable, str(PACED), "--tokens=3", f"--port={free_port()}"])
+    outcome = run("", "--launch", f"echo $$ $OPENAI_API_KEY; exec {server}")
+
+    pid, key, url = (outcome.folder / "server.log").read_text().split()
+    assert (outcome.status, key, url[:4]) == (0, "***", "http")
+    assert not psutil.pid_exists(int(pid)) or psutil.Process(int(pid)).status() == "zombie"
+
+
+def test_a_launch_that_fails_shows_its_log(run):
+    outcome = run(f"--url 127.0.0.1:{free_port()}", "--launch", "echo no GPU; exit 3")
+    assert outcome.status == 2
+    assert re.search(r"ended with status 3.*\n +no GPU", outcome.err)
+
+
+def test_a_launch_onto_a_port_in_use_is_refused(run):
+    with vllm() as server:
+        outcome = run(f"--url {server.url} --launch true")
+    assert (outcome.status, "already answers" in outcome.err) == (2, True)
+
+
+def test_no_server_is_status_2_and_leaves_no_folder(run):
+    outcome = run(f"--url 127.0.0.1:{free_port()} --ready-timeout 0")
+    assert (outcome.status, outcome.folder.exists()) == (2, False)
+    assert "Connection refused" in outcome.err
+
+
+def test_a_dead_server_ends_the_run_early(run):
+    def die(seen):
+        if len(server.bodies()) < 3:
+            return echo(seen)
+        server.shutdown()
+        server.socket.close()
+
+    with vllm(die) as server:
+        outcome = run(f"--url {server.url} --scenario SingleStream --min-queries 6000")
+    assert (outcome.status, outcome.result["requests"]["completed"]) == (1, 1)
+    assert "the server has gone" in outcome.reasons
+
+
+def test_the_key_is_sent_and_never_kept(run, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
+    with vllm(lambda seen: page({"error": f"bad {seen.headers}"}, 403)) as server:
+        outcome = run(f"--url {server.url} --accuracy --header X-Api-Key=also-secret")
+
+    assert server.seen[-1].headers["authorization"] == "Bearer sk-very-secret"
+    assert (outcome.status, len(server.bodies())) == (1, 1 + 6)
+    kept = [path.read_text() for path in outcome.folder.iterdir()]
+    assert not re.search("very-secret|also-secret", "".join([outcome.out, outcome.err, *kept]))
+
+
+def test_deepseek_r1_on_sglang_with_mtp_is_refused_before_the_first_query(run):
+    Path("long.jsonl").write_text(json.dumps({"prompt": "w10 " * 3138}))
+    mtp = {"speculative_num_steps": 3, "speculative_eagle_topk": 1}
+    mtp |= {"speculative_algorithm": "EAGLE", "speculative_num_draft_tokens": 4}
+    flags = "--dataset long.jsonl --max-input-tokens 3140 --max-new-tokens 20000"
+    routes = {"/server_info": page(mtp), "/v1/models": models("sglang", max_model_len=23136)}
+    with vllm(**routes) as server:
+        refused = run(f"--url {server.url} {flags}")
+        assert (refused.status, server.bodies()) == (2, [])
+        assert "--context-length 23145" in refused.err
+
+        details = {"spec_tokens_details": {"spec_verify_ct": 2}}
+        usage = {"prompt_tokens": 3140, "completion_tokens": 6}
+        server.routes["/v1/completions"] = completion([7] * 6, usage=usage, sglext=details)
+        server.routes["/v1/models"] = models("sglang", max_model_len=23145)
+        speculation = run(f"--url {server.url} {flags}").result["speculation"]
+    assert (speculation["steps"], speculation["tokens_per_step"]) == (3, 2.5)
+
+
+def test_vllms_counters_give_speculation_and_cache_hits_of_the_run_alone(run):
+    def metrics(_):
+        n, name = 100 + len(server.bodies()), "vllm:spec_decode_num"
+        return page(
+            f'{name}_drafts_total{{engine="0"}} {10 * n}\n{name}_accepted_tokens_total {12 * n}\n'
+            f'{name}_accepted_tokens_per_pos_total{{engine="0",position="0"}} {8 * n}\n'
+            f'{name}_accepted_tokens_per_pos_total{{engine="0",position="1"}} {4 * n}\n'
+            f"vllm:prefix_cache_hits_total {n}\n"
+        )
+
+    with vllm(**{"/metrics": metrics}) as server:
+        result = run(f"--url {server.url}").result
+    assert list(result["speculation"].values()) == [2, 2.2, [0.8, 0.4], 60, [60, 60]]
+    assert "6 prompt tokens from its prefix cache" in result["warnings"][0]
+
+
+def test_work_that_the_server_changed_is_warned_of(run):
+    usage = {"prompt_tokens": 99, "completion_tokens": 2}
+    usage |= {"prompt_tokens_details": {"cached_tokens": 3}}
+    with vllm(completion([7, EOS], usage=usage)) as server:
+        outcome = run(f"--url {server.url} --ignore-eos")
+
+    for warning in ("99 tokens, not", "from its prefix cache", "asked to ignore end-of-sequence"):
+        assert warning in outcome.out
+    assert "prompts were served from a prefix cache" in outcome.result["deviations"]
+
+
+def test_send_lag_is_named_with_its_cause(run):
+    with vllm(lambda seen: time.sleep(0.05) or echo(seen)) as server:
+        outcome = run(f"--url {server.url} --scenario Server --min-queries 6 --max-concurrency 1")
+    assert re.search("was the bottleneck: p99 send lag.*--max-concurrency", outcome.out)
+
+
+@pytest.mark.parametrize(("usage", "count"), [(None, 4), ({"completion_tokens": 5}, 5)])
+def test_text_is_tokenized_whole_and_the_result_says_so(run, usage, count):
+    deltas = [{"reasoning": "w20 "}, {"content": "w21 w"}, {"content": "22"}]
+    with chat(*deltas, usage=usage) as server:
+        outcome = run(f"--url {server.url} --accuracy --scenario Server")
+
+    assert outcome.result["retokenized"] == 6
+    assert "re-tokeniz" in outcome.result["warnings"][0]
+    assert outcome.rows[0]["token_ids"] == [20, 21, 22, EOS]
+    entry = outcome.accuracy_log[0]
+    assert (entry["token_data"], entry["token_count"]) == ("14000000", count)
+
+
+@pytest.mark.parametrize("scenario", ["Offline", "SingleStream"])
+def test_with_no_tokenizer_a_chat_run_goes_by_usage(run, scenario):
+    with chat({"content": "w10 w11"}, usage={"prompt_tokens": 7, "completion_tokens": 3}) as server:
+        both = run(f"--url {server.url} --mode both --scenario {scenario}", tokenizer=False)
+
+    assert both.status == 0
+    assert (both / "accuracy").result["tokens"] == {"input": 42, "output": 18}
+    assert (both / "accuracy").result["accuracy"]["exact_match"] == pytest.approx(100 / 6)
+
+
+def test_with_no_tokenizer_and_no_usage_chunks_are_not_counted(run):
+    with chat({"content": "a"}, {"content": "b"}) as server:
+        outcome = run(f"--url {server.url}", tokenizer=False)
+    assert (outcome.status, "Give --tokenizer" in outcome.reasons) == (1, True)
+
+
+def test_resume_generates_only_what_is_missing(run):
+    def all_but_two(seen):
+        return page("no", 400) if seen.body["prompt"][1] - FIRST_WORD in (2, 4) else echo(seen)
+
+    with vllm(all_but_two) as server:
+        assert run(f"--url {server.url} --accuracy --resume").status == 1
+    with Path("out/requests.jsonl").open("a") as rows:
+        rows.write('{"sample": 2, "sche')
+    with vllm() as server:
+        other = run(f"--url {server.url} --accuracy --resume --max-new-tokens 9")
+        assert (other.status, "max new tokens is 16" in other.err) == (2, True)
+        outcome = run(f"--url {server.url} --accuracy --resume")
+        _warm_up, *asked = (body["prompt"][1] - FIRST_WORD for body in server.bodies())
+        assert "nothing to resume" in run(f"--url {server.url} --accuracy --resume").err
+
+    assert (outcome.status, sorted(asked), outcome.result["resumed"]) == (0, [2, 4], 4)
+    assert outcome.result["accuracy"]["exact_match"] == 100
+    assert sorted(row["sample"] for row in outcome.rows) == list(range(6))
+    assert outcome.result["tokens_per_s"] is None
+
+
+def test_the_plug_in_of_the_manual_runs_once_installed(run, tmp_path, monkeypatch):
+    manual = (ROOT / "docs/backends.md").read_text()
+    code, entry = (
+        re.search(f"```{kind}\n(.*?)```", manual, re.S)[1] for kind in ("python", "toml")
+    )
+    package, site = tmp_path / "package", tmp_path / "site"
+    package.mkdir()
+    (package / "parrot.py").write_text(code)
+    (package / "pyproject.toml").write_text(entry)
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--quiet"]
+    install = [sys.executable, "-m", "pip", "install", *offline, "--target", site, package]
+    subprocess.run(install, check=True)
+    monkeypatch.syspath_prepend(site)
+    outcome = run("--backend parrot")
+
+    assert code.count("\n") <= 30
+    assert (outcome.status, outcome.result["backend"]) == (0, "parrot")
