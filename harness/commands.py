@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, NoReturn
 from accuracy import cli as score_command
 from accuracy.arguments import name, path, whole
 from accuracy.errors import ScoringError
-from backends import BackendError
+from backends import Backend, BackendError
 from benchmarks import BenchmarkError
 from dataset import DatasetError
 from harness import flags
 from harness.aliases import add_aliases, settle_scenario
 from harness.backend import add_backend_flags, add_engine_flags, make_backend
+from harness.compare import cli as compare_command
 from harness.console import say, show
 from harness.errors import Exit, SetupError
+from harness.report import cli as report_command
+from harness.submit import flags as submit_flags
 from harness.tasks import run_interruptibly
 from submission_checker import cli as check_command
 
@@ -76,6 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=_RUN_EXAMPLES,
     )
     _add_version(parser)
+    parser.set_defaults(compliance=None)
     commands = parser.add_subparsers(
         required=True,
         metavar="COMMAND",
@@ -92,13 +96,8 @@ def build_parser() -> argparse.ArgumentParser:
     run.set_defaults(command=_run)
     _add_version(run)
     flags.add_run_flags(run)
-    flags.add_benchmark_flags(run)
-    flags.add_data_flags(run, generating=True)
-    flags.add_load_flags(run)
-    add_backend_flags(run)
-    add_engine_flags(run)
-    score_command.add_scoring_flags(run)
-    add_aliases(run, generating=True)
+    flags.add_compliance_flag(run)
+    _add_what_to_run(run)
 
     prepare = add_command("prepare", "tokenize a data set and show its lengths", _PREPARE_EXAMPLES)
     prepare.set_defaults(command=_prepare)
@@ -113,12 +112,25 @@ def build_parser() -> argparse.ArgumentParser:
     add_aliases(prepare, generating=False)
 
     score = add_command("score", "score an accuracy run", _SCORE_EXAMPLES)
-    score.set_defaults(command=score_command.run)
+    score.set_defaults(command=_score)
     score_command.add_arguments(score)
+
+    report = add_command("report", "write a run's report.html", report_command.EXAMPLES)
+    report.set_defaults(command=report_command.run)
+    report_command.add_arguments(report)
+
+    compare = add_command("compare", "put runs side by side", compare_command.EXAMPLES)
+    compare.set_defaults(command=compare_command.run)
+    compare_command.add_arguments(compare)
 
     check = add_command("check", "check a submission tree", _CHECK_EXAMPLES)
     check.set_defaults(command=check_command.run)
     check_command.add_arguments(check)
+
+    submit = add_command("submit", "run, package and check a submission", submit_flags.EXAMPLES)
+    submit.set_defaults(command=_submit)
+    submit_flags.add_submit_flags(submit)
+    _add_what_to_run(submit)
 
     catalog = add_command("benchmarks", "list the benchmarks, or show one", _BENCHMARKS_EXAMPLES)
     catalog.set_defaults(command=_benchmarks)
@@ -129,6 +141,16 @@ def build_parser() -> argparse.ArgumentParser:
     train.set_defaults(command=_train_head)
     flags.add_training_flags(train)
     return parser
+
+
+def _add_what_to_run(parser: argparse.ArgumentParser) -> None:
+    flags.add_benchmark_flags(parser)
+    flags.add_data_flags(parser, generating=True)
+    flags.add_load_flags(parser)
+    add_backend_flags(parser)
+    add_engine_flags(parser)
+    score_command.add_scoring_flags(parser)
+    add_aliases(parser, generating=True)
 
 
 def _add_version(parser: argparse.ArgumentParser) -> None:
@@ -158,11 +180,32 @@ def _speculate_by_the_rules(args: argparse.Namespace, settings: "Settings") -> N
         args.speculative_steps = 0
 
 
+def _submit(args: argparse.Namespace) -> Exit:
+    from harness.submit.command import submit
+
+    def backend_for(each: Sequence["Settings"]) -> Backend:
+        for settings in each:
+            _speculate_by_the_rules(args, settings)
+        return make_backend(args, each[0].model)
+
+    return submit(args, backend_for)
+
+
 def _prepare(args: argparse.Namespace) -> Exit:
     from harness.prepare import prepare
 
     prepare(args)
     return Exit.VALID
+
+
+def _score(args: argparse.Namespace) -> int:
+    from accuracy.run_record import read_run_record
+    from harness.report.writing import report_after_run
+
+    status = score_command.run(args)
+    if args.run_dir and status != Exit.COULD_NOT_START:
+        report_after_run(read_run_record(args.run_dir).folder)
+    return status
 
 
 def _benchmarks(args: argparse.Namespace) -> Exit:

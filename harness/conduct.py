@@ -16,12 +16,14 @@ from backends import BackendError
 from backends.metering import Metered
 from dataset import write_samples
 from harness import resume, run_folder
+from harness.compliance import verify
 from harness.console import say, warn
 from harness.errors import LoadGenError
 from harness.ledger import Ledger
 from harness.load import EARLY_STOPPING_QUERIES, Mode
 from harness.loadgen import check_schedule, start_loadgen
 from harness.progress import show_progress
+from harness.report.writing import report_after_run
 from harness.result import RunResult
 from harness.run import Run
 from harness.session import Session
@@ -71,12 +73,16 @@ class _Course:
             run.ledger = Ledger(run.folder / run_files.REQUESTS, rows)
             say(f"Resuming: {len(rows):,} of {len(workload.samples):,} samples have their replies")
         resume.note_work(run.folder, work)
-        write_samples(workload.samples, run.folder / run_files.SAMPLES)
+        write_samples(workload.samples, run.folder / run_files.SAMPLES, with_messages=True)
 
     async def follow(self) -> RunResult:
         run = self._run
         try:
             await guarded(warm_up(self._client, self._workload), self._client.watch())
+            if run.settings.compliance:
+                result, tokenizer = run.finished(await self._measure()), self._session.tokenizer
+                assert tokenizer is not None
+                return await in_thread(lambda: verify(run, result, tokenizer))
             if run.mode == "performance" and run.load.target_qps is None:
                 return run.finished(await self._measure_self_sized())
             return run.finished(await self._measure())
@@ -108,7 +114,7 @@ class _Course:
     async def _measure(self) -> DetailLog:
         run, backend, total = self._run, self._session.backend, len(self._workload.samples)
         planned = run.load.planned_queries(run.mode, total)
-        label = f"{run.settings.scenario} {run.mode}"
+        label = f"{run.settings.scenario} {run.settings.compliance or run.mode}"
         _announce(run, label, planned)
         (run.folder / run_folder.USER_CONF).write_text(run.load.as_user_conf(total))
         if isinstance(backend, Metered):
@@ -149,7 +155,7 @@ def _announce(run: Run, label: str, planned: int) -> None:
     pace = f" at {load.qps:g} a second, about {planned / load.qps:,.0f} s"
     say(f"{label}: {planned:,} requests{pace if load.scenario == 'Server' else ''}")
     least = EARLY_STOPPING_QUERIES[load.scenario]
-    if run.mode == "performance" and planned < least:
+    if run.mode == "performance" and planned < least and not load.audit:
         warn(f"that is too few for a valid run, which --min-queries {least} would give")
 
 
@@ -162,6 +168,7 @@ async def _score(run: Run, result: RunResult) -> tuple[RunResult, Score | None]:
         score = await in_thread(lambda: score_run(run.folder, run.settings.data.scoring))
     except asyncio.CancelledError:
         say(f"{run.folder}: {NOT_SCORED}")
+        report_after_run(run.folder)
         raise
     except ScoringError as error:
         return replace(unscored, reasons=[*result.reasons, f"scoring failed: {error}"]), None
@@ -173,4 +180,5 @@ async def _score(run: Run, result: RunResult) -> tuple[RunResult, Score | None]:
 def report(run: Run, result: RunResult, score: Score | None = None) -> RunResult:
     result.save(run.folder / run_files.RESULT)
     print_summary(result, run.folder, score)
+    report_after_run(run.folder)
     return result

@@ -8,9 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from accuracy.run_files import ACCURACY_TXT, REQUESTS, RESULT, SAMPLE_SCORES, SAMPLES, SCORES
+from benchmarks import COMPLIANCE_TESTS
 from harness.errors import SetupError
 from harness.load import MODES, Mode
 
+REPORT = "report.html"
+AUDIT_CONFIG = "audit.config"
 RESUME = "resume.json"
 SERVER_LOG = "server.log"
 USER_CONF = "user.conf"
@@ -18,6 +21,7 @@ LOADGEN_LOGS = "mlperf_log_*"
 DETAIL_LOG = "mlperf_log_detail.txt"
 
 _WRITTEN = (RESULT, REQUESTS, SAMPLES, USER_CONF, ACCURACY_TXT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS)
+_AUDITED = (AUDIT_CONFIG, *COMPLIANCE_TESTS)
 
 
 class OutputDir:
@@ -69,7 +73,7 @@ class OutputDir:
 
 def clear_outcome(folder: Path) -> None:
     """Of an unfinished run that is about to go on."""
-    for pattern in (RESULT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS):
+    for pattern in (RESULT, REPORT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS):
         for path in folder.glob(pattern):
             path.unlink()
 
@@ -78,7 +82,7 @@ def _check_unused(path: Path) -> Path:
     for folder in (path, *(path / name for name in MODES)):
         if folder.exists() and not folder.is_dir():
             raise SetupError(f"{folder} is a file, not a folder. Choose another --output-dir.")
-        for found in itertools.chain.from_iterable(map(folder.glob, _WRITTEN)):
+        for found in itertools.chain.from_iterable(map(folder.glob, (*_WRITTEN, *_AUDITED))):
             raise SetupError(
                 f"{found} already exists, and a run never overwrites. "
                 "Choose another --output-dir, or leave it out for a fresh one."

@@ -1,0 +1,1 @@
+"""Runs side by side: ratios with their intervals, changed settings and changed answers."""

@@ -1,0 +1,102 @@
+"""The samples whose answers differ between two accuracy runs, and where they first do."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from accuracy.errors import ScoringError
+from accuracy.log import read_log
+from accuracy.run_files import ACCURACY_LOG
+from harness.compare.sides import Side, same_samples
+from harness.report.answers import Judged, read_answers, read_verdicts
+from harness.report.requests import Column
+from harness.report.stored import StoredRun
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Change:
+    sample: int
+    """Its index in the baseline."""
+    before: str
+    after: str
+    state_before: str
+    state_after: str
+    same_characters: int
+    same_tokens: int | None
+    """None unless both runs logged the ids that the model gave, of one tokenizer."""
+
+    @property
+    def place(self) -> str:
+        """Counted from 1."""
+        token = [] if self.same_tokens is None else [f"token {self.same_tokens + 1:,}"]
+        text = (
+            "same text" if self.before == self.after else f"character {self.same_characters + 1:,}"
+        )
+        return ", ".join([*token, text])
+
+    @property
+    def verdict(self) -> str:
+        before, after = self.state_before, self.state_after
+        return before if before == after else f"{before} to {after}"
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    compared: int
+    by_tokens: bool
+    changed: list[Change]
+    """Those that changed a verdict come first."""
+
+
+def find_changes(side: Side, base: Side) -> Changes:
+    runs = side.runs["accuracy"], base.runs["accuracy"]
+    answers, base_answers = map(read_answers, runs)
+    verdicts, base_verdicts = map(read_verdicts, runs)
+    ids, base_ids = map(_token_ids, runs) if _share_tokens(*runs) else ({}, {})
+    pairs = [(i, j) for i, j in same_samples(side, base) if i in answers and j in base_answers]
+    by_tokens = all(i in ids and j in base_ids for i, j in pairs)
+
+    def changed() -> Iterator[Change]:
+        for i, j in pairs:
+            before, after = base_answers[j].whole, answers[i].whole
+            same_tokens = None
+            if by_tokens and not np.array_equal(ids[i], base_ids[j]):
+                same_tokens = _shared_start(ids[i].tolist(), base_ids[j].tolist())
+            if before != after or same_tokens is not None:
+                states = [base_verdicts.get(j, Judged(j)).state, verdicts.get(i, Judged(i)).state]
+                if "not scored" in states:
+                    states = ["not scored"] * 2
+                yield Change(
+                    sample=j,
+                    before=before,
+                    after=after,
+                    state_before=states[0],
+                    state_after=states[1],
+                    same_characters=_shared_start(before, after),
+                    same_tokens=same_tokens,
+                )
+
+    def rank(change: Change) -> tuple[bool, bool, int]:
+        is_same = change.state_before == change.state_after
+        return is_same, not is_same and change.state_after == "right", change.sample
+
+    return Changes(len(pairs), by_tokens, sorted(changed(), key=rank))
+
+
+def _share_tokens(*runs: StoredRun) -> bool:
+    names = {run.result.settings.get("tokenizer") for run in runs}
+    return len(names) == 1 and all(names) and not any(run.result.retokenized for run in runs)
+
+
+def _token_ids(run: StoredRun) -> dict[int, Column]:
+    with suppress(ScoringError):  # The text is still there to compare.
+        entries = read_log(run.folder / ACCURACY_LOG)
+        return {e.qsl_idx: np.array(e.token_ids, np.int32) for e in entries if e.token_ids}
+    return {}
+
+
+def _shared_start(one: Sequence[object], other: Sequence[object]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))

@@ -1,0 +1,56 @@
+"""`loadgen-harness compare`."""
+
+import argparse
+
+from accuracy.arguments import path
+from harness.console import show
+from harness.errors import Exit, SetupError
+from harness.flags import number
+from harness.report.cli import html_path
+
+EXAMPLES = """\
+examples:
+  loadgen-harness compare runs/mtp-0 runs/mtp-3
+  loadgen-harness compare runs/main runs/branch --fail-on-regression 5 --markdown summary.md
+
+exit status:
+  0 no regression, 1 a regression, 2 could not compare"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("baseline", type=path, metavar="RUN_DIR", help="the baseline")
+    parser.add_argument(
+        "others", type=path, nargs="+", metavar="RUN_DIR", help="the runs to hold against it"
+    )
+    parser.add_argument(
+        "--fail-on-regression",
+        type=lambda text: number(0)(text.removesuffix("%")),
+        metavar="PERCENT",
+        help="exit with 1 if a run is worse by more than this, and beyond noise",
+    )
+    parser.add_argument("--markdown", type=path, metavar="FILE.md", help="write it as Markdown too")
+    parser.add_argument("--html", type=html_path, metavar="FILE.html", help="and as a page")
+
+
+def run(args: argparse.Namespace) -> Exit:
+    from dataset import write_lines
+    from harness.compare.comparison import check_judgeable, compare
+    from harness.compare.layout import comparison_page
+    from harness.compare.pictures import illustrated
+    from harness.compare.sides import read_sides
+    from harness.compare.text import as_markdown, as_terminal
+    from harness.report.render import write_html
+
+    if args.markdown and args.markdown.suffix.lower() in (".json", ".jsonl"):
+        raise SetupError(f"--markdown needs a name such as summary.md, not {args.markdown}.")
+    base, *others = sides = read_sides([args.baseline, *args.others])
+    if args.fail_on_regression is not None:
+        check_judgeable(sides)
+    comparisons = [compare(side, base) for side in others]
+    page = comparison_page(comparisons, args.fail_on_regression)
+    show(as_terminal(page))
+    if args.markdown:
+        write_lines([as_markdown(page)], args.markdown)
+    if args.html:
+        write_html(illustrated(page, comparisons), args.html)
+    return Exit.NOT_VALID if page.verdict and page.verdict.tone == "bad" else Exit.VALID

@@ -1,0 +1,70 @@
+"""Each run against the first, and whether it is a regression."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from harness.compare.changes import Changes, find_changes
+from harness.compare.figures import Figure, accuracy_figures, speed_figures
+from harness.compare.sides import Side
+from harness.errors import SetupError
+from harness.report.stored import StoredRun
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    side: Side
+    base: Side
+    speed: list[Figure]
+    accuracy: list[Figure]
+    changes: Changes | None
+
+    def regressions(self, percent: float) -> Iterator[str]:
+        for mode, run in self.side.runs.items():
+            status, before = run.result.status, self.base.runs[mode].result.status
+            if status not in ("valid", before):
+                yield f"{self.side.name}: the {mode} run is {status}, and the baseline is {before}"
+        if unscored := self._scores(self.base) - self._scores(self.side):
+            yield f"{self.side.name}: has no score for {', '.join(sorted(unscored))}"
+        yield from (self._loss(one) for one in self._losses(percent) if not one.is_noise)
+
+    def doubts(self, percent: float) -> Iterator[str]:
+        for figure in self._losses(percent):
+            if figure.is_noise:
+                yield f"{self._loss(figure)}, but that is within noise. A longer run would tell"
+
+    def _losses(self, percent: float) -> list[Figure]:
+        figures = (*self.speed, *self.accuracy)
+        return [one for one in figures if one.is_judged and one.loss_percent > percent]
+
+    def _loss(self, figure: Figure) -> str:
+        return f"{self.side.name}: {figure.name} is {figure.loss_percent:.1f}% worse"
+
+    @staticmethod
+    def _scores(side: Side) -> set[str]:
+        run = side.runs.get("accuracy")
+        return set(run.result.accuracy or ()) if run else set()
+
+
+def timed(side: Side) -> StoredRun:
+    return side.runs.get("performance") or side.runs["accuracy"]
+
+
+def compare(side: Side, base: Side) -> Comparison:
+    speed = list(speed_figures(timed(side), timed(base)))
+    if "accuracy" not in base.runs:
+        return Comparison(side, base, speed, [], None)
+    accuracy = list(accuracy_figures(side, base))
+    return Comparison(side, base, speed, accuracy, find_changes(side, base))
+
+
+def check_judgeable(sides: Sequence[Side]) -> None:
+    """A check that could not fail must not pass."""
+    for run in sides[0].runs.values():
+        if run.result.status in ("failed", "interrupted"):
+            raise SetupError(
+                f"{run.folder}: is {run.result.status}, so it is no baseline for "
+                "--fail-on-regression. Name a whole run first."
+            )
+    if len(scenarios := {timed(side).result.scenario for side in sides} - {""}) > 1:
+        found = " and ".join(sorted(scenarios))
+        raise SetupError(f"--fail-on-regression needs runs of one scenario, not {found}.")

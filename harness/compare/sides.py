@@ -1,0 +1,80 @@
+"""The runs under comparison."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from harness.errors import SetupError
+from harness.report.answers import read_prompts
+from harness.report.stored import StoredRun, find_runs, is_ours, read_run
+
+_WHAT_PICKS_PROMPTS = ("dataset_sha256", "prompt_column", "benchmark", "skip_samples")
+
+
+@dataclass(frozen=True)
+class Side:
+    """One folder of the command line. After `--mode both` it has two runs."""
+
+    name: str
+    runs: dict[str, StoredRun]
+
+    @cached_property
+    def prompts(self) -> list[bytes]:
+        return [prompt.digest for _, prompt in read_prompts(self.runs["accuracy"])]
+
+
+def read_sides(paths: Sequence[Path]) -> list[Side]:
+    """With only the modes that all of them have."""
+    found = [{run.result.mode: run for run in map(_read, find_runs(path))} for path in paths]
+    shared = [mode for mode in ("performance", "accuracy") if all(mode in own for own in found)]
+    if not shared:
+        has = (f"{path} is {' and '.join(own)}" for path, own in zip(paths, found, strict=True))
+        raise SetupError(f"the runs share no mode: {', '.join(has)}. Compare runs of one --mode.")
+    return [
+        Side(name, {mode: own[mode] for mode in shared})
+        for name, own in zip(_names(paths), found, strict=True)
+    ]
+
+
+def same_samples(side: Side, base: Side) -> list[tuple[int, int]]:
+    """The index in each accuracy run of every sample that both have."""
+    if (source := _source(side)) and source == _source(base):  # Tokenizers may differ.
+        return [(index, index) for index in range(min(len(side.prompts), len(base.prompts)))]
+    places: dict[bytes, list[int]] = {}
+    for index, prompt in reversed(list(enumerate(base.prompts))):
+        places.setdefault(prompt, []).append(index)
+    return [
+        (i, places[prompt].pop()) for i, prompt in enumerate(side.prompts) if places.get(prompt)
+    ]
+
+
+def _source(side: Side) -> list[object]:
+    """What decides which row each sample is. Nothing, where that is not known."""
+    result = side.runs["accuracy"].result
+    settings = result.settings | {"benchmark": result.benchmark}
+    if not settings.get("dataset_sha256") or settings.get("overlong") == "skip":
+        return []
+    return [settings.get(key) or None for key in _WHAT_PICKS_PROMPTS]
+
+
+def _read(folder: Path) -> StoredRun:
+    if not is_ours(folder):
+        raise SetupError(
+            f"{folder}: holds only LoadGen's logs, which lack the requests that a comparison "
+            "needs. `loadgen-harness report` shows what they hold."
+        )
+    return read_run(folder)
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """The fewest last parts that tell the folders apart."""
+    parts = [path.resolve().parts[1:] for path in paths]
+    for depth in range(1, max(map(len, parts)) + 1):
+        names = ["/".join(own[-depth:]) for own in parts]
+        if len(set(names)) == len(set(parts)):
+            break
+    return [
+        f"{name} ({index + 1})" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
+    ]

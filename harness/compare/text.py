@@ -1,0 +1,83 @@
+"""A page of tables and notes, for the terminal and as Markdown."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+
+from harness.report.page import Block, Cell, Notes, Page, Table, Text
+
+_WIDTH = 98
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|(?<=:)/|(?<=www)\.")
+
+
+def as_terminal(page: Page) -> str:
+    lines = [f"{page.title}: {_printable(page.subtitle)}"]
+    for title, blocks in (("", page.opening), *((one.title, one.blocks) for one in page.sections)):
+        if blocks:
+            lines += ["", _printable(title)] if title else []
+            for block in blocks:
+                lines += [""] * (not title or block is not blocks[0])
+                lines += (f"  {line}".rstrip() for line in _plain(block))
+    return "\n".join(lines + (["", page.verdict.text] if page.verdict else []))
+
+
+def as_markdown(page: Page) -> str:
+    verdict = f" **{page.verdict.text}**" if page.verdict else ""
+    parts = [f"## {page.title}", f"{_escaped(page.subtitle)}.{verdict}"]
+    parts += ("\n".join(_marked_up(block)) for block in page.opening)
+    for section in page.sections:
+        if section.blocks:
+            parts.append(f"### {_escaped(section.title)}")
+            parts += ("\n".join(_marked_up(block)) for block in section.blocks)
+    return "\n\n".join(parts)
+
+
+def _plain(block: Block) -> Iterator[str]:
+    match block:
+        case Text(text):
+            yield from textwrap.wrap(_printable(text), _WIDTH)
+        case Notes(title, items):
+            yield f"{title}:"
+            yield from (f"- {_printable(item)}" for item in items)
+        case Table():
+            yield from _aligned(block)
+
+
+def _aligned(table: Table) -> Iterator[str]:
+    """A figure stands to the right in its column, and its detail follows in another."""
+    columns = []
+    for index, cells in enumerate(zip(map(Cell, table.header), *table.cells, strict=True)):
+        texts = [_printable(cell.text if table.numeric else _whole(cell)) for cell in cells]
+        width = max(map(len, texts))
+        columns.append(
+            [t.rjust(width) if table.numeric and index else t.ljust(width) for t in texts]
+        )
+        if table.numeric and (width := max(len(cell.detail) for cell in cells)):
+            columns.append([cell.detail.ljust(width) for cell in cells])
+    return ("   ".join(row) for row in zip(*columns, strict=True))
+
+
+def _marked_up(block: Block) -> Iterator[str]:
+    match block:
+        case Text(text):
+            yield _escaped(text)
+        case Notes(title, items):
+            yield f"**{title}**\n"
+            yield from (f"- {_escaped(item)}" for item in items)
+        case Table(header):
+            rule = ["---", *["---:" if block.numeric else "---"] * (len(header) - 1)]
+            rows = ([_escaped(_whole(cell)) for cell in row] for row in block.cells)
+            yield from (f"| {' | '.join(row)} |" for row in (map(_escaped, header), rule, *rows))
+
+
+def _whole(cell: Cell) -> str:
+    return f"{cell.text} ({cell.detail})" if cell.detail else cell.text
+
+
+def _printable(text: str) -> str:
+    """A reply can hold a terminal's escape codes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", _printable(text))

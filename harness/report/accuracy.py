@@ -1,0 +1,169 @@
+"""What the page of an accuracy run adds: scores, subsets, and answers to browse."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from accuracy.estimates import Estimate
+from accuracy.run_files import REQUESTS, SAMPLE_SCORES, SCORES
+from accuracy.score import Bounds
+from harness.report import answers
+from harness.report.answers import LONGEST_PASSAGE, MOST_CARDS, Answer, Judged, Prompt
+from harness.report.charts import Axis, bars, chart, colour
+from harness.report.page import (
+    Block,
+    Card,
+    Cards,
+    Cell,
+    Passage,
+    Section,
+    Table,
+    Text,
+    Tone,
+    clipped,
+    notes,
+)
+from harness.report.stored import StoredRun, read_json
+from harness.result import RunResult
+
+LENGTHS = ("tokens_per_sample", "gen_len", "gen_num", "gen_tok_len")
+TONES: dict[str, Tone] = {"right": "good", "wrong": "bad"}
+_STATES = ("wrong", "graded", "not scored", "right")
+_MINOR_ROUGE = ("rouge1", "rouge2", "rougeLsum")
+_SUBSETS_DRAWN = 20
+_SUBSETS_LISTED = 200
+
+
+@dataclass(frozen=True, slots=True)
+class _Scores:
+    """scores.json."""
+
+    totals: dict[str, Estimate]
+    subsets: dict[str, dict[str, Estimate]]
+    faults: dict[str, list[int]]
+    notes: list[str]
+
+
+def accuracy_tiles(result: RunResult) -> Iterator[tuple[str, Cell]]:
+    metrics, settings = result.accuracy or {}, result.settings
+    bounds = Bounds(settings.get("accuracy_targets") or {}, settings.get("accuracy_ceilings") or {})
+    missed = bounds.missed(metrics)
+    for name, value in metrics.items():
+        ends = (("at least", bounds.targets), ("at most", bounds.ceilings))
+        needs = ", ".join(f"{words} {of[name]:,.2f}" for words, of in ends if name in of)
+        if needs or name not in LENGTHS[1:]:
+            tone: Tone = "bad" if name in missed else "good" if needs else "plain"
+            detail = f"needs {needs}" if needs else "no target"
+            yield name, Cell(f"{value:,.{2 if value < 1e5 else 0}f}", detail, tone)
+
+
+def accuracy_sections(run: StoredRun) -> list[Section]:
+    return [Section("Accuracy", list(_scores(run))), Section("Answers", list(_answers(run)))]
+
+
+def _scores(run: StoredRun) -> Iterator[Block]:
+    if not (path := run.folder / SCORES).exists():
+        return
+    scores = read_json(path, _Scores)
+    by_size = sorted(scores.subsets.items(), key=lambda item: -_size(item[1]))
+    subsets = [(name, own) for name, own in by_size if own]
+    if len(subsets) > 1:
+        drawn = subsets[:_SUBSETS_DRAWN]
+        metrics = [name for name in scores.totals if name not in _MINOR_ROUGE]
+        traces = [
+            bars(
+                metric,
+                [name for name, _ in own],
+                [estimate.value for _, estimate in own],
+                colour(index),
+                [estimate.interval for _, estimate in own],
+            )
+            for index, metric in enumerate(metrics)
+            if (own := [(name, each[metric]) for name, each in drawn if metric in each])
+        ]
+        caption = "With 95% intervals."
+        if len(drawn) < len(subsets):
+            caption += f" The largest {len(drawn)} of {len(subsets):,} subsets; {SCORES} has all."
+        x, y = Axis(", ".join(metrics)), Axis("", "category", downwards=True)
+        yield chart("Accuracy by subset", x, y, traces, caption, wide=len(drawn) > 6)
+    rows = [
+        (clipped(name, 200), *(_estimate(own.get(metric)) for metric in scores.totals))
+        for name, own in (("All samples", scores.totals), *subsets[:_SUBSETS_LISTED])
+    ]
+    if scores.totals:
+        yield Table(("Score, 95% interval, samples", *scores.totals), rows)
+    faults = (f"{len(own):,} misjudged: {fault}" for fault, own in scores.faults.items())
+    yield from notes("About these scores", [*scores.notes, *faults])
+
+
+def _size(estimates: dict[str, Estimate]) -> int:
+    return max((estimate.samples for estimate in estimates.values()), default=0)
+
+
+def _estimate(estimate: Estimate | None) -> Cell:
+    if estimate is None:
+        return Cell("-")
+    interval = "{:.1f} to {:.1f}, ".format(*estimate.interval) if estimate.interval else ""
+    return Cell(f"{estimate.value:.2f}", f"{interval}n = {estimate.samples:,}")
+
+
+def _answers(run: StoredRun) -> Iterator[Block]:
+    subsets = {index: prompt.subset for index, prompt in answers.read_prompts(run)}
+    if not subsets:
+        return
+    replies, verdicts = answers.read_answers(run), answers.read_verdicts(run)
+    judged = [verdicts.get(sample, Judged(sample)) for sample in sorted(replies.keys() & subsets)]
+    chosen = _worst_first(judged, subsets)[:MOST_CARDS]
+    prompts = answers.shown_prompts(run, {row.sample for row in chosen})
+    cards = answers.that_fit(
+        _card(row, replies[row.sample], *prompts[row.sample]) for row in chosen
+    )
+    if not cards:
+        return
+    counts = Counter(row.state for row in judged)
+    text = ", ".join(f"{counts[state]:,} {state}" for state in _STATES if counts[state]) + "."
+    if len(cards) < len(judged):
+        text += f" The worst {len(cards):,} are here; {REQUESTS} and {SAMPLE_SCORES} have all."
+    if not verdicts:
+        text += " `loadgen-harness score` adds a verdict to each."
+    yield Text(text)
+    yield Cards(cards)
+
+
+def _worst_first(judged: list[Judged], subsets: dict[int, str | None]) -> list[Judged]:
+    """The subsets take turns, so that a large one cannot crowd the others out."""
+    seen: Counter[tuple[str, str | None]] = Counter()
+    ranks = {}
+    for row in sorted(judged, key=lambda row: sum(row.scores.values())):
+        group = row.state, subsets[row.sample]
+        ranks[row.sample] = _STATES.index(row.state), seen[group]
+        seen[group] += 1
+    return sorted(judged, key=lambda row: ranks[row.sample])
+
+
+def _card(row: Judged, answer: Answer, text: str, prompt: Prompt) -> Card:
+    passages = {
+        "Reasoning": answer.reasoning,
+        "Reply, cut off at the token limit" if row.cut_off else "Reply": answer.text,
+        "Extracted": None if row.extracted is None else str(row.extracted),
+        "Reference": prompt.reference,
+        "Key phrase": prompt.key_phrase,
+        "Scores": ", ".join(f"{name} {value:.3g}" for name, value in row.scores.items()) or None,
+        "Why": row.detail,
+        "Known fault of the official rules": row.fault,
+    }
+    return Card(
+        title=f"Sample {row.sample}",
+        state=row.state,
+        tone=TONES.get(row.state, "plain"),
+        subset=(prompt.subset or "")[:200],
+        summary=text[:200],
+        passages=[
+            Passage("Prompt", text),
+            *(
+                Passage(label, clipped(value, LONGEST_PASSAGE))
+                for label, value in passages.items()
+                if value is not None
+            ),
+        ],
+    )

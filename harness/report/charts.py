@@ -1,0 +1,140 @@
+"""Charts as plotly.js figures. A colour is the name of a variable of the style sheet."""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from harness.report.page import Chart
+
+Trace = dict[str, Any]
+Values = Iterable[float | None]
+
+INK, FAINT, BAD = "--ink", "--faint", "--bad"
+_SERIES_COLOURS = 6
+_SPAN_FOR_LOG = 30
+_LONGEST_LABEL = 40
+_STYLES: dict[str, Trace] = {
+    "line": {"mode": "lines"},
+    "dashed": {"mode": "lines", "line": {"dash": "dash", "width": 1.5}},
+    "dots": {"mode": "markers", "marker": {"size": 5, "opacity": 0.6}},
+    "joined": {"mode": "lines+markers", "marker": {"size": 7}},
+    "steps": {"mode": "lines", "fill": "tozeroy", "line": {"shape": "hv", "width": 1.5}},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    title: str
+    kind: Literal["linear", "log", "category"] = "linear"
+    from_zero: bool = True
+    downwards: bool = False
+
+    @classmethod
+    def fitting(cls, title: str, values: Iterable[float], *, from_zero: bool = True) -> "Axis":
+        """Logarithmic, if a linear one would crush the small values."""
+        low, high = min(listed := list(values), default=0), max(listed, default=0)
+        return cls(title, "log" if 0 < low < high / _SPAN_FOR_LOG else "linear", from_zero)
+
+
+def colour(index: int) -> str:
+    return f"--series-{index % _SERIES_COLOURS}"
+
+
+def series(
+    name: str,
+    x: Values,
+    y: Values,
+    style: Literal["line", "dashed", "dots", "joined", "steps"] = "line",
+    paint: str = colour(0),
+    *,
+    labels: Iterable[str] = (),
+    width: float | None = None,
+) -> Trace:
+    """None breaks a line. `labels` are shown on hovering, one for each point."""
+    look = _STYLES[style]
+    return look | {
+        "type": "scatter",
+        "name": _plain(name),
+        "x": _short(x),
+        "y": _short(y),
+        "hovertext": [_plain(label) for label in labels],
+        "line": look.get("line", {}) | {"color": paint} | ({"width": width} if width else {}),
+        "marker": look.get("marker", {}) | {"color": paint},
+    }
+
+
+def level(name: str, y: float, x: Sequence[float], paint: str = BAD) -> Trace:
+    """A limit, drawn across the span of `x`."""
+    return series(name, (min(x), max(x)), (y, y), "dashed", paint)
+
+
+def bars(
+    name: str,
+    labels: Sequence[str],
+    values: Sequence[float],
+    paint: str = colour(0),
+    intervals: Sequence[tuple[float, float] | None] = (),
+) -> Trace:
+    """Lying down, so that long labels fit. The y axis is a category."""
+    ends = [(value, each or (value, value)) for value, each in zip(values, intervals, strict=False)]
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": _plain(name),
+        "y": [_plain(label) for label in labels],
+        "x": _short(values),
+        "marker": {"color": paint},
+        "error_x": {
+            "visible": bool(ends),
+            "array": _short(high - value for value, (_, high) in ends),
+            "arrayminus": _short(value - low for value, (low, _) in ends),
+            "color": INK,
+            "thickness": 1,
+        },
+    }
+
+
+def chart(
+    title: str, x: Axis, y: Axis, traces: Sequence[Trace], caption: str = "", *, wide: bool = False
+) -> Chart:
+    layout = {
+        "xaxis": _axis(x),
+        "yaxis": _axis(y),
+        "margin": {"l": 48, "r": 12, "t": 14, "b": 42},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": FAINT},
+        "paper_bgcolor": "--card",
+        "plot_bgcolor": "--card",
+        "hovermode": "closest",
+        "hoverlabel": {"namelength": -1},
+        "showlegend": len(traces) > 1,
+        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+    }
+    return Chart(title, {"data": list(traces), "layout": layout}, caption, wide)
+
+
+def _axis(axis: Axis) -> dict[str, Any]:
+    layout: dict[str, Any] = {
+        "title": {"text": _plain(axis.title), "standoff": 6},
+        "type": axis.kind,
+        "rangemode": "tozero" if axis.from_zero else "normal",
+        "autorange": "reversed" if axis.downwards else True,
+        "automargin": True,
+        "gridcolor": "--rule",
+        "zerolinecolor": "--rule",
+    }
+    if axis.kind == "category":
+        return layout | {"ticklabelstandoff": 6}
+    return layout | {"tickformat": ",~r", "hoverformat": ",.5~r", "tickangle": 0}
+
+
+def _plain(text: str) -> str:
+    """plotly.js reads tags and entities in a label."""
+    if len(text) > _LONGEST_LABEL:
+        text = f"{text[: _LONGEST_LABEL // 2]}…{text[-_LONGEST_LABEL // 2 :]}"
+    return html.escape(text, quote=False)
+
+
+def _short(values: Values) -> list[float | None]:
+    return [None if v is None or not math.isfinite(v) else float(f"{v:.7g}") for v in values]

@@ -1,0 +1,150 @@
+"""The page of a folder that holds only LoadGen's logs, from any harness."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from accuracy.run_files import ACCURACY_TXT
+from harness.errors import SetupError
+from harness.report.charts import BAD, Axis, bars, chart
+from harness.report.page import Block, Cell, Page, Section, Table, Text, Tiles, clipped, notes
+from harness.report.run_page import limit_cell
+from harness.report.settings import settings_table
+from harness.run_folder import DETAIL_LOG
+from harness.summary import format_ms
+from submission_checker import DetailLog, LogError, read_detail_log
+from submission_checker.run_log import is_number
+
+_RANKS = ("50.00", "90.00", "95.00", "97.00", "99.00", "99.90")
+_TIMES = {
+    "TTFT": ("result_first_token_{}_latency_ns", "result_first_token_{}_percentile_latency_ns"),
+    "TPOT": ("result_time_to_output_token_{}", "result_time_per_output_token_{}_percentile_ns"),
+    "Latency": ("result_{}_latency_ns", "result_{}_percentile_latency_ns"),
+}
+_RATES = {
+    "Output tokens/s": ("result_tokens_per_second", "result_completed_tokens_per_second"),
+    "Samples/s": (
+        "result_samples_per_second",
+        "result_completed_samples_per_sec",
+        "result_qps_with_loadgen_overhead",
+    ),
+}
+_MOST_MESSAGES = 10
+
+
+def log_page(folder: Path) -> Page:
+    try:
+        log = read_detail_log(folder / DETAIL_LOG)
+    except LogError as error:
+        raise SetupError(f"{error}. Use the log as LoadGen wrote it.") from error
+    values = log.values
+    is_accuracy = values.get("effective_test_mode") == "AccuracyOnly"
+    reasons = [str(values[key]) for key in ("result_invalid_reason",) if key in values]
+    return Page(
+        title=f"{values.get('effective_scenario', 'LoadGen')} "
+        + ("accuracy" if is_accuracy else "performance"),
+        subtitle=f"LoadGen {values.get('loadgen_version', '')} logs in {folder}",
+        verdict=_verdict(log, is_accuracy),
+        opening=[
+            Tiles(dict(_headlines(log))),
+            *notes("Why it is not valid", reasons, "bad"),
+            *notes("LoadGen's errors, which its verdict ignores", _counted(log.errors), "bad"),
+            *notes("LoadGen's warnings", _counted(log.warnings), "caution"),
+            Text("These logs hold no times of single requests, so there is no timeline."),
+        ],
+        sections=[
+            Section("Accuracy", list(_accuracy(folder / ACCURACY_TXT))),
+            Section("Latency", list(_latency(log))),
+            Section("Results", settings_table("Result", _group(log, "result_", "early_stopping"))),
+            Section(
+                "Settings",
+                settings_table("Setting", _group(log, "test_", "sut_", "qsl_", "effective_")),
+            ),
+        ],
+    )
+
+
+def _verdict(log: DetailLog, is_accuracy: bool) -> Cell | None:
+    validity = log.values.get("result_validity")
+    if validity is None:
+        return None if is_accuracy else Cell("UNFINISHED", tone="caution")
+    if validity == "VALID" and log.errors:
+        return Cell("VALID, WITH ERRORS", tone="caution")
+    return Cell(str(validity), tone="good" if validity == "VALID" else "bad")
+
+
+def _headlines(log: DetailLog) -> Iterator[tuple[str, Cell]]:
+    for label, keys in _RATES.items():
+        if rate := next(filter(None, (_number(log, key) for key in keys)), None):
+            yield label, Cell(f"{rate:,.2f}")
+    for name in _TIMES:
+        is_score = name == "Latency" and log.values.get("effective_scenario") == "SingleStream"
+        if (ms := _percentiles(log, name).get(rank := "p90" if is_score else "p99")) is not None:
+            yield f"{name} {rank}", limit_cell(ms, _limit_ms(log, name))
+    if queries := _number(log, "result_query_count"):
+        size = _number(log, "generated_samples_per_query") or 1
+        yield "Samples issued", Cell(f"{queries * size:,.0f}")
+    elif total := _number(log, "qsl_reported_total_count"):
+        yield "Samples in the data set", Cell(f"{total:,.0f}")
+
+
+def _latency(log: DetailLog) -> Iterator[Block]:
+    times = {name: ms for name in _TIMES if (ms := _percentiles(log, name))}
+    for name, ms in times.items():
+        traces = [bars(name, list(ms), list(ms.values()))]
+        if limit_ms := _limit_ms(log, name):
+            traces.append(bars("limit", ["limit of p99"], [limit_ms], BAD))
+        x, y = Axis(f"{name} (ms)"), Axis("", "category", downwards=True)
+        yield chart(f"{name} percentiles", x, y, traces)
+    if times:
+        ranks = list(max(times.values(), key=len))
+        rows = [
+            (name, *(format_ms(ms[rank]) if rank in ms else "-" for rank in ranks))
+            for name, ms in times.items()
+        ]
+        yield Table(("", *ranks), rows)
+
+
+def _percentiles(log: DetailLog, name: str) -> dict[str, float]:
+    """In ms. Nothing if all are zero, as when a harness reports no first tokens."""
+    statistic, percentile = _TIMES[name]
+    keys = {
+        "min": statistic.format("min"),
+        "mean": statistic.format("mean"),
+        **{f"p{float(rank):g}": percentile.format(rank) for rank in _RANKS},
+        "max": statistic.format("max"),
+    }
+    ms = {rank: ns / 1e6 for rank, key in keys.items() if (ns := _number(log, key)) is not None}
+    return ms if any(value > 0 for value in ms.values()) else {}
+
+
+def _limit_ms(log: DetailLog, name: str) -> float | None:
+    if log.values.get("effective_scenario") != "Server":
+        return None
+    if name == "Latency":
+        ns = None if _percentiles(log, "TTFT") else _number(log, "effective_target_latency_ns")
+    else:
+        ns = _number(log, f"requested_server_{name.lower()}_latency")
+    return ns / 1e6 if ns else None
+
+
+def _accuracy(path: Path) -> Iterator[Block]:
+    if path.is_file():
+        lines = clipped(path.read_text(encoding="utf-8-sig", errors="replace"), 5000).splitlines()
+        yield from notes(path.name, filter(str.strip, lines))
+
+
+def _number(log: DetailLog, key: str) -> float | None:
+    return value if is_number(value := log.values.get(key)) else None
+
+
+def _group(log: DetailLog, *prefixes: str) -> dict[str, object]:
+    return {key: value for key, value in log.values.items() if str(key).startswith(prefixes)}
+
+
+def _counted(messages: list[str]) -> Iterator[str]:
+    counts = Counter(messages)
+    for message, count in counts.most_common(_MOST_MESSAGES):
+        yield clipped(message, 1000) + (f" ({count:,} times)" if count > 1 else "")
+    if len(counts) > _MOST_MESSAGES:
+        yield f"{len(counts) - _MOST_MESSAGES:,} more in {DETAIL_LOG}"

@@ -1,0 +1,111 @@
+"""What a page is made of. Every string in it is plain text, whoever wrote it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Tone = Literal["plain", "good", "caution", "bad"]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Notes:
+    title: str
+    items: Sequence[str]
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    text: str
+    detail: str = ""
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    """Headline figures, by label."""
+
+    cells: dict[str, Cell]
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | Cell]]
+    numeric: bool = True
+    """Whether the columns after the first hold figures."""
+
+    @property
+    def cells(self) -> list[list[Cell]]:
+        return [[Cell(c) if isinstance(c, str) else c for c in row] for row in self.rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Chart:
+    """`charts.chart` makes one."""
+
+    title: str
+    figure: dict[str, Any]
+    caption: str = ""
+    wide: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    label: str
+    text: str
+    marked: str = ""
+    """It follows `text`, and stands out."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Card:
+    title: str
+    state: str
+    tone: Tone
+    subset: str
+    summary: str
+    passages: Sequence[Passage]
+
+
+@dataclass(frozen=True, slots=True)
+class Cards:
+    """Samples to browse by state, subset and search."""
+
+    cards: Sequence[Card]
+
+
+Block = Text | Notes | Tiles | Table | Chart | Cards
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Page:
+    title: str
+    subtitle: str
+    verdict: Cell | None
+    opening: Sequence[Block]
+    sections: Sequence[Section]
+    """Those with no blocks are left out."""
+
+
+def notes(title: str, items: Iterable[str], tone: Tone = "plain") -> list[Notes]:
+    """Nothing, if there is nothing to say."""
+    return [Notes(title, listed, tone)] if (listed := list(items)) else []
+
+
+def clipped(text: str, most: int) -> str:
+    """The start and the end, which is where a question and an answer usually stand."""
+    if (over := len(text) - most) <= 0:
+        return text
+    return f"{text[: most // 2]}\n[… {over:,} characters left out …]\n{text[-(most // 2) :]}"

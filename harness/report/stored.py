@@ -1,0 +1,141 @@
+"""Read a run back from its folder, whichever version wrote it and however it ended."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from accuracy.run_files import REQUESTS, RESULT
+from harness.errors import SetupError
+from harness.ledger import Row
+from harness.metrics import by_endpoint, measure, spread
+from harness.report.requests import Requests
+from harness.result import ClientCost, RequestCounts, RunResult, TokenCounts
+from harness.run_folder import DETAIL_LOG
+
+T = TypeVar("T")
+
+_FORMAT = 1
+_ADDED_SINCE = {"warnings": [], "retokenized": 0, "resumed": 0, "endpoints": []}
+_PARTS = ("performance", "performance/run_1", "accuracy")
+
+
+@dataclass(frozen=True, slots=True)
+class StoredRun:
+    folder: Path
+    result: RunResult
+    requests: Requests
+    """Without those from before a `--resume`, whose times are on another clock."""
+
+    @property
+    def load(self) -> dict[str, Any]:
+        return self.result.settings.get("loadgen") or {}
+
+    def limit_ms(self, name: str) -> float | None:
+        """Of TTFT or TPOT, where one binds."""
+        limit = self.load.get(f"{name.lower()}_limit_ms")
+        return limit if self.result.mode == "performance" else None
+
+
+def is_ours(folder: Path) -> bool:
+    return (folder / RESULT).is_file() or (folder / REQUESTS).is_file()
+
+
+def find_runs(path: Path) -> list[Path]:
+    """The folder itself, or the parts of a `--mode both` run or of a submission's result."""
+    if path.is_file() and path.name in (RESULT, REQUESTS, DETAIL_LOG):
+        path = path.parent
+    if not path.is_dir():
+        raise SetupError(f"{path}: is not a folder. Name the folder of a run.")
+    for folders in ([path], [path / part for part in _PARTS]):
+        if found := [f for f in folders if is_ours(f) or (f / DETAIL_LOG).is_file()]:
+            return found
+    raise SetupError(f"{path}: holds no {RESULT} and no {DETAIL_LOG}. Name the folder of a run.")
+
+
+def read_run(folder: Path) -> StoredRun:
+    rows = list(read_lines(folder / REQUESTS, Row))
+    result = _read_result(folder / RESULT) if (folder / RESULT).exists() else _unfinished(rows)
+    return StoredRun(folder, result, Requests.of(rows[result.resumed :]))
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), kind)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from error
+
+
+def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
+    """None, if there is no such file. A run that was killed may have cut its last line short."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    if line.strip():
+                        yield msgspec.convert(json.loads(line), kind)
+                except (ValueError, RecursionError) as error:
+                    if line.endswith("\n"):
+                        raise _damaged(f"{path}:{number}", error) from error
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def _read_result(path: Path) -> RunResult:
+    stored = read_json(path, dict[str, Any])
+    if (found := stored.get("format", _FORMAT)) != _FORMAT:
+        raise SetupError(f"{path}: has format {found}; this version reads only {_FORMAT}.")
+    if isinstance(client := stored.get("client"), dict):
+        client.setdefault("workers", 0)
+    try:
+        return msgspec.convert(_ADDED_SINCE | stored, RunResult)
+    except ValueError as error:
+        raise _damaged(path, error) from error
+
+
+def _unfinished(rows: list[Row]) -> RunResult:
+    """What the rows alone tell."""
+    completed, figures = [row for row in rows if row.error is None], measure(rows, whole=False)
+    lag = spread(row.sent_s - row.scheduled_s for row in rows)
+    return RunResult(
+        benchmark="",
+        scenario="",
+        mode="performance",
+        backend="",
+        model="",
+        status="interrupted",
+        reasons=[f"there is no {RESULT}: the run was killed, or is still going"],
+        deviations=[],
+        warnings=[],
+        requests=RequestCounts(
+            issued=len(rows), completed=len(completed), failed=len(rows) - len(completed)
+        ),
+        tokens=TokenCounts(
+            input=sum(row.input_tokens for row in completed),
+            output=sum(row.output_tokens for row in completed),
+        ),
+        retokenized=0,
+        resumed=0,
+        last_reply_s=figures.duration_s,
+        **vars(figures),
+        endpoints=by_endpoint(rows, figures),
+        speculation=None,
+        client=ClientCost(cpu_s=0, peak_rss_mib=0, send_lag_ms=lag, workers=0),
+        settings={},
+        system={},
+    )
+
+
+def _damaged(place: Path | str, error: Exception) -> SetupError:
+    return SetupError(f"{place}: is damaged ({error}). Use the file as the run wrote it.")
+
+
+def _unreadable(path: Path, error: OSError) -> SetupError:
+    return SetupError(f"{path}: cannot be read: {error.strerror}.")

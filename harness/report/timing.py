@@ -1,0 +1,126 @@
+"""Charts of a run's requests. Each holds a bounded number of points, however long the run was."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.metrics import Spread
+from harness.report.charts import BAD, INK, Axis, Trace, chart, colour, level, series
+from harness.report.page import Chart
+from harness.report.requests import Column, Requests
+from harness.summary import format_ms
+
+_BINS = 60
+_WINDOWS = 120
+_DOTS = 2000
+_LANES = 240
+
+
+def distribution(name: str, ms: Column, spread: Spread, limit_ms: float | None) -> Chart:
+    low, high = float(ms.min()), float(ms.max())
+    axis = Axis.fitting(f"{name} (ms)", (low, high, limit_ms or high), from_zero=False)
+    bins = int(np.clip(2 * np.sqrt(len(ms)), 4, _BINS))
+    spaced = np.geomspace if axis.kind == "log" else np.linspace
+    counts, edges = np.histogram(
+        ms, spaced(low - 1e-9 * abs(low), high + 1e-3 * high + 1e-6, bins + 1)
+    )
+    height = (0, 1.05 * counts.max())
+    traces = [
+        series("requests", (edges[0], *edges), (0, *counts, 0), "steps"),
+        series(f"p99 {format_ms(spread.p99)}", [spread.p99] * 2, height, "line", INK, width=1.5),
+    ]
+    caption = ""
+    if limit_ms:
+        traces.append(series(f"limit {format_ms(limit_ms)}", [limit_ms] * 2, height, "dashed", BAD))
+        over = int(np.sum(ms > limit_ms))
+        caption = f"{over:,} of {len(ms):,} requests ({over / len(ms):.1%}) are over the limit."
+    return chart(f"{name} distribution", axis, Axis("requests"), traces, caption)
+
+
+def over_time(requests: Requests) -> Iterator[Chart]:
+    edges = _windows(requests)
+    time, window = Axis("time (s)"), format_ms(1000 * edges[1])
+    rate = np.diff(requests.tokens_by(edges)) / np.diff(edges)
+    yield chart(
+        "Throughput",
+        time,
+        Axis("output tokens/s"),
+        [_stepped("tokens/s", edges, rate, colour(0))],
+        f"Means over {window}. A reply's tokens are spread evenly from its first to its last.",
+    )
+    traces = [_stepped("in flight", edges, requests.mean_in_flight(edges), colour(2))]
+    if (unsent := requests.mean_unsent(edges)).max() >= 0.5:
+        traces.append(_stepped("due, not yet sent", edges, unsent, colour(1)))
+    yield chart("Requests in flight", time, Axis("requests"), traces, f"Means over {window}.")
+
+
+def timeline(requests: Requests) -> Chart:
+    lanes = _thinned(np.where(requests.failed, np.inf, requests.latency_ms), _LANES)
+    shown = requests[lanes]
+    first = np.where(np.isnan(shown.first_token_s), shown.done_s, shown.first_token_s)
+    failed, width = shown.failed, float(np.clip(200 / len(lanes), 1.2, 10))
+    traces = [
+        series(
+            name,
+            (x for i in picked for x in (start[i], end[i], None)),
+            (y for i in picked for y in (lanes[i] + 1, lanes[i] + 1, None)),
+            paint=paint,
+            labels=(label for i in picked for label in [f"sample {shown.sample[i]}"] * 2 + [""]),
+            width=width,
+        )
+        for name, start, end, picked, paint in (
+            ("not yet sent", shown.scheduled_s, shown.sent_s, np.arange(len(lanes)), colour(5)),
+            ("until the first token", shown.sent_s, first, np.flatnonzero(~failed), colour(1)),
+            ("decoding", first, shown.done_s, np.flatnonzero(~failed), colour(0)),
+            ("failed", shown.sent_s, shown.done_s, np.flatnonzero(failed), BAD),
+        )
+        if len(picked)
+    ]
+    order = Axis("request, in order of arrival", from_zero=False, downwards=True)
+    caption = _thinning(len(lanes), len(requests), "slowest or failed")
+    return chart("Request timeline", Axis("time (s)"), order, traces, caption, wide=True)
+
+
+def ttft_against(
+    title: str, axis: Axis, x: Column, completed: Requests, limit_ms: float | None
+) -> Chart:
+    ms = completed.ttft_ms
+    dots = _thinned(ms, _DOTS)
+    labels = (f"sample {sample}" for sample in completed.sample[dots])
+    traces = [series("request", x[dots], ms[dots], "dots", labels=labels)]
+    if limit_ms:
+        traces.append(level(f"limit {format_ms(limit_ms)}", limit_ms, (x.min(), x.max())))
+    y = Axis.fitting("TTFT (ms)", (ms.min(), ms.max(), limit_ms or ms.max()))
+    return chart(title, axis, y, traces, _thinning(len(dots), len(ms), "slowest"))
+
+
+def send_lag(requests: Requests) -> Chart:
+    lag = requests.send_lag_ms
+    dots = _thinned(lag, _DOTS)
+    traces = [series("request", requests.sent_s[dots], lag[dots], "dots", colour(3))]
+    caption = "From when LoadGen scheduled a request until it was sent. It counts in TTFT. "
+    caption += _thinning(len(dots), len(lag), "latest")
+    return chart("Send lag", Axis("time (s)"), Axis("send lag (ms)"), traces, caption)
+
+
+def _windows(requests: Requests) -> Column:
+    count = int(np.clip(2 * len(requests), 20, _WINDOWS))
+    return np.linspace(0, max(float(requests.done_s.max()), 1e-6), count + 1)
+
+
+def _stepped(name: str, edges: Column, values: Column, paint: str) -> Trace:
+    return series(name, edges, np.round([*values, values[-1]], 4), "steps", paint)
+
+
+def _thinned(badness: Column, most: int) -> Column:
+    """Indices: evenly spaced ones, and the worst, so that no outlier is lost."""
+    if len(badness) <= most:
+        return np.arange(len(badness))
+    worst = np.argsort(badness)[-(most // 20) :]
+    return np.union1d(np.linspace(0, len(badness) - 1, most - len(worst)).astype(int), worst)
+
+
+def _thinning(shown: int, total: int, worst: str) -> str:
+    if shown == total:
+        return ""
+    return f"{shown:,} of {total:,} requests: an even sample, and the {worst}."

@@ -1,0 +1,26 @@
+"""Write the report of a folder."""
+
+from pathlib import Path
+
+from harness.console import say, warn
+from harness.run_folder import REPORT
+
+
+def write_report(folder: Path, output: Path | None = None) -> Path:
+    from harness.report.log_page import log_page
+    from harness.report.render import write_html
+    from harness.report.run_page import run_page
+    from harness.report.stored import is_ours, read_run
+
+    page = run_page(read_run(folder)) if is_ours(folder) else log_page(folder)
+    write_html(page, output := output or folder / REPORT)
+    return output
+
+
+def report_after_run(folder: Path) -> None:
+    """The run is saved by now, and no fault in drawing it may change how it ends."""
+    try:
+        say(f"Report: {write_report(folder)}")
+    except Exception as error:
+        cause = str(error).rstrip(".") or type(error).__name__
+        warn(f"the run is saved, but not its report: {cause}. `loadgen-harness report` tries again")
