@@ -41,6 +41,14 @@ _LAST_SUFFIXES = dict.fromkeys(
     "al ance ence er ic able ible ant ement ment ent ou ism ate iti ous ive ize".split(),  # noqa: SIM905
     "",
 )
+_ENDINGS = {
+    suffix[-2:]
+    for rules in (_COMPOUND_SUFFIXES, _DERIVING_SUFFIXES, _LAST_SUFFIXES)
+    for suffix in rules
+}
+_KINDS = str.maketrans(
+    dict.fromkeys(map(chr, range(128)), "c") | dict.fromkeys("aeiou", "v") | {"y": "y"}
+)
 
 
 def stem(word: str) -> str:
@@ -102,6 +110,8 @@ def _tidy_end(word: str) -> str:
 
 def _replace_suffix(word: str, rules: Mapping[str, str], *, min_measure: int) -> str:
     """Only the longest suffix that matches is tried."""
+    if word[-2:] not in _ENDINGS:
+        return word
     for start in range(max(len(word) - 7, 0), len(word)):
         if (replacement := rules.get(word[start:])) is not None:
             return word[:start] + replacement if _measure(word[:start]) >= min_measure else word
@@ -110,11 +120,10 @@ def _replace_suffix(word: str, rules: Mapping[str, str], *, min_measure: int) ->
 
 def _shape(word: str) -> str:
     """`c` for each consonant and `v` for each vowel; y is a vowel after a consonant."""
-    shape: list[str] = []
-    for letter in word:
-        is_vowel = letter in "aeiou" or (letter == "y" and shape[-1:] == ["c"])
-        shape.append("v" if is_vowel else "c")
-    return "".join(shape)
+    shape = word.translate(_KINDS)
+    while (at := shape.find("y")) >= 0:
+        shape = shape.replace("y", "v" if shape[at - 1 : at] == "c" else "c", 1)
+    return shape
 
 
 def _measure(word: str) -> int:
