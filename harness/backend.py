@@ -14,15 +14,9 @@ from backends.registry import BUILT_IN, backend_names, make_plug_in
 from harness.console import say, warn
 from harness.errors import SetupError
 from harness.flags import number
+from mtp_engine.flags import ENGINE_OPTIONS
 
-_ENGINE_OPTIONS = (
-    "max_batch_size",
-    "threads",
-    "speculative_steps",
-    "draft_head",
-    "delayed_sampling",
-    "prompt_lookup",
-)
+_LOCAL_OPTIONS = tuple(option for option in ENGINE_OPTIONS if option != "context_length")
 _SERVER_OPTIONS = ("url", "api", "header", "extra_body", "launch", "ready_timeout", "workers")
 _LAUNCH_TIMEOUT_S = 3600.0
 _LONGEST_HOLD_S = 0.5
@@ -74,42 +68,6 @@ def add_backend_flags(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="go on with the accuracy run in --output-dir")
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("engine").add_argument
-    add("--max-batch-size", type=whole(1), metavar="N", help="the most requests in one step")
-    add(
-        "--context-length",
-        type=whole(1),
-        metavar="N",
-        help="room for a prompt and its reply; also that of a server which does not tell its own",
-    )
-    add("--threads", type=whole(1), metavar="N", help="(default: the cores that we may use)")
-    add(
-        "--speculative-steps",
-        type=whole(0, 64),
-        metavar="K",
-        help="tokens to draft in each step; 0 is off "
-        "(default: 3 if the model has a draft head, and fewer in a large batch)",
-    )
-    add(
-        "--draft-head",
-        type=name,
-        metavar="DIR",
-        help="an MTP layer or EAGLE-3 head (default: the model's own, or one shipped for it)",
-    )
-    add(
-        "--delayed-sampling",
-        action=argparse.BooleanOptionalAction,
-        help="launch each step before reading the last one's tokens (default: off on a CPU)",
-    )
-    add(
-        "--prompt-lookup",
-        action=argparse.BooleanOptionalAction,
-        help="draft by copying where the text repeats "
-        "(default: only beside a head from train-head)",
-    )
-
-
 @dataclass(frozen=True, slots=True)
 class Serving:
     """Who serves a run, as far as the flags say."""
@@ -144,9 +102,8 @@ def make_backend(args: argparse.Namespace, model: str) -> Backend:
     if serving.backend == "local":
         from backends.local import LocalBackend
 
-        engine = {option: getattr(args, option) for option in _ENGINE_OPTIONS}
-        return LocalBackend(model, context_length=args.context_length, **engine)
-    for flag in _given(args, _ENGINE_OPTIONS):
+        return LocalBackend(model, **{option: getattr(args, option) for option in ENGINE_OPTIONS})
+    for flag in _given(args, _LOCAL_OPTIONS):
         warn(f"{flag} has no effect: it is for the local engine, and a server has its own flags")
     options = BackendOptions(
         model=args.api_model_name or args.model or (None if serving.urls else model),

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Self
@@ -12,7 +12,7 @@ from mtp_engine.kv_cache import PagePool
 from mtp_engine.loading import load
 from mtp_engine.scheduler import Scheduler
 from mtp_engine.sequence import Sequence
-from mtp_engine.types import Completion, EngineConfig, SamplingParams, Update
+from mtp_engine.types import Completion, EngineConfig, SamplingParams, Stats, Update
 from mtp_engine.work import Outcome, Work
 
 _WARM_TOKENS = 192
@@ -58,6 +58,10 @@ class Engine:
         """Whether `step` has more to return."""
         return bool(self._scheduler or self._ended)
 
+    @property
+    def stats(self) -> Stats:
+        return self._scheduler.stats
+
     def warm_up(self) -> None:
         """Take the memory that a batch of short requests needs, so that none of them waits for it.
 
@@ -68,9 +72,19 @@ class Engine:
         tokens = self.config.max_batch_size * _WARM_TOKENS
         self._runner.make_resident(-(-tokens // self._runner.capacity.page_size))
 
-    def submit(self, prompt: Iterable[int], params: SamplingParams | None = None) -> int:
-        """Queue a request and return its id. One that can never run is a ValueError."""
-        return self._enqueue(self._validated(prompt, params or SamplingParams()))
+    def submit(
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams | None = None,
+        *,
+        stop_when: Callable[[int], bool] | None = None,
+    ) -> int:
+        """Queue a request and return its id. One that can never run is a ValueError.
+
+        `stop_when` sees each token of the reply once, in order, but for a stop token. The token
+        for which it returns True is the last.
+        """
+        return self._enqueue(self._validated(prompt, params or SamplingParams(), stop_when))
 
     def cancel(self, request_id: int) -> None:
         """End a request, unless it has ended. The next step returns what it had generated."""
@@ -121,7 +135,12 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _validated(self, prompt: Iterable[int], params: SamplingParams) -> Sequence:
+    def _validated(
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        stop_when: Callable[[int], bool] | None = None,
+    ) -> Sequence:
         tokens = self._token_ids(prompt, "the prompt")
         stops = self._token_ids(params.stop_token_ids, "stop_token_ids")
         if not tokens:
@@ -132,8 +151,11 @@ class Engine:
             )
         if not params.ignore_eos:
             stops += (eos for eos in self._model.eos_token_ids if 0 <= eos < self._model.vocab_size)
+        stop_set = frozenset(stops)
+        if params.min_new_tokens and len(stop_set) == self._model.vocab_size:
+            raise ValueError("every token is a stop token, so no reply can reach its least length")
         request_id = next(self._request_ids)
-        return Sequence(request_id, tokens, params, frozenset(stops), self.context_length)
+        return Sequence(request_id, tokens, params, stop_set, self.context_length, stop_when)
 
     def _token_ids(self, values: Iterable[int], name: str) -> list[int]:
         try:

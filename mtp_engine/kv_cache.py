@@ -15,6 +15,10 @@ class PagePool:
     def free(self) -> int:
         return self._pages - self._untouched + len(self._returned)
 
+    @property
+    def usage(self) -> float:
+        return 1 - self.free / self._pages
+
     def can_hold(self, slots: int) -> bool:
         return slots <= self.free * self._page_size
 

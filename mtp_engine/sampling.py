@@ -7,7 +7,7 @@ import secrets
 import numpy as np
 from numpy.typing import NDArray
 
-from mtp_engine.types import Floats, ModelError, SamplingParams
+from mtp_engine.types import Floats, Logprobs, ModelError, SamplingParams
 
 _FIRST_CANDIDATES = 256
 
@@ -24,9 +24,10 @@ class Sampler:
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
 
     def choose(self, logits: Floats, index: int) -> int:
-        """Token `index` of the reply. May overwrite `logits`."""
+        """Token `index` of the reply."""
         params = self._params
         if index < params.min_new_tokens:
+            logits = logits.copy()
             logits[self._stops] = -np.inf
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
@@ -38,9 +39,23 @@ class Sampler:
         chosen = int(cumulative.searchsorted(self._uniform(index) * cumulative[-1], "right"))
         return chosen if tokens is None else int(tokens[chosen])
 
+    def logprobs(self, logits: Floats, tokens: list[int]) -> list[Logprobs]:
+        """For the tokens that were chosen from the first rows, if the request wants them."""
+        if (count := self._params.logprobs) is None:
+            return []
+        return [_logprobs(logits[row], token, count) for row, token in enumerate(tokens)]
+
     def _uniform(self, index: int) -> float:
         digest = hashlib.blake2b(f"{self._seed}:{index}".encode(), digest_size=6).digest()
         return int.from_bytes(digest) / 2**48
+
+
+def _logprobs(logits: Floats, token: int, count: int) -> Logprobs:
+    shifted = logits - logits.max()
+    total = math.log(np.exp(shifted).sum(dtype=np.float64))
+    likeliest = _largest(logits, count)[:count].tolist() if count else []
+    top = {other: float(shifted[other]) - total for other in likeliest}
+    return Logprobs(float(shifted[token]) - total, top)
 
 
 def _candidates(
@@ -48,9 +63,12 @@ def _candidates(
 ) -> tuple[NDArray[np.intp] | None, Floats]:
     """The tokens left by top-k and then top-p (None for all), and their unnormalised weights."""
 
+    # At a scale of 0 or infinity, a banned token or the best one would weigh NaN.
+    scale = np.float32(min(max(1 / params.temperature, 1e-30), 1e30))
+
     def weigh(values: Floats) -> Floats:
         with np.errstate(over="ignore"):
-            return np.exp((values - top) * np.float32(min(1 / params.temperature, 1e30)))
+            return np.exp((values - top) * scale)
 
     if 0 < params.top_k < len(logits):
         tokens = _largest(logits, params.top_k)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mtp_engine.kv_cache import PagePool
 from mtp_engine.sequence import Sequence
-from mtp_engine.types import Update
+from mtp_engine.types import Stats, Update
 from mtp_engine.work import Outcome, Work
 
 DraftPolicy = Callable[[int, bool], int]
@@ -34,6 +34,10 @@ class Scheduler:
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(len(self._running), len(self._waiting), self._pool.usage, self.preemptions)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence.request_id] = sequence
@@ -66,12 +70,11 @@ class Scheduler:
                 continue  # it stopped, or was cancelled or preempted, while this step ran
             if work.samples:
                 sequence.in_flight.pop(0)
-            tokens = sequence.commit(outcome)
-            if sequence.finish_reason:
+            update = sequence.commit(outcome)
+            if update.completion:
                 self.remove(work.request_id)
-                updates.append(Update(work.request_id, tokens, sequence.completion()))
-            elif tokens:
-                updates.append(Update(work.request_id, tokens))
+            if update.token_ids:
+                updates.append(update)
         return updates
 
     def _prefilling(self) -> Sequence | None:

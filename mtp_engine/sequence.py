@@ -1,9 +1,11 @@
 """One request, from submission to its result."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from mtp_engine.sampling import Sampler
-from mtp_engine.types import Completion, FinishReason, Floats, SamplingParams
+from mtp_engine.types import Completion, FinishReason, Floats, Logprobs, SamplingParams, Update
 from mtp_engine.work import Outcome, Track
 
 
@@ -15,6 +17,7 @@ class Sequence:
         params: SamplingParams,
         stops: frozenset[int],
         context_length: int,
+        stop_when: Callable[[int], bool] | None = None,
     ) -> None:
         self.request_id = request_id
         self.tokens = list(prompt)
@@ -27,9 +30,11 @@ class Sequence:
         self.in_flight: list[int] = []
         """For each launched step that samples, the most tokens that it can add."""
         self._prompt_length = len(prompt)
-        self._stops = stops
+        self._stops, self._stop_when = stops, stop_when
         self._sampler = Sampler(params, self._stops)
-        self._hidden: list[Floats] | None = [] if params.return_hidden_states else None
+        self._wants_hidden = params.return_hidden_states
+        self._hidden: list[Floats] = []
+        self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self._decode_steps = 0
         self._drafted: list[int] = []
         self._accepted: list[int] = []
@@ -38,30 +43,42 @@ class Sequence:
         """Begin from an empty cache: the prompt, and after preemption the reply so far."""
         self.unread = len(self.tokens)
         self.in_flight = []
-        if self._hidden is not None:
+        if self._wants_hidden != "last":
             self._hidden = []
         self.track = Track(
             tokens=list(self.tokens),
             prompt_length=self._prompt_length,
             limit=self.limit,
             sampler=self._sampler,
-            wants_hidden=self._hidden is not None,
+            wants_hidden=self._wants_hidden,
         )
 
-    def commit(self, outcome: Outcome) -> list[int]:
+    def commit(self, outcome: Outcome) -> Update:
         """Take tokens one at a time until a stop, and return those taken. All tokens pass here."""
-        if self._hidden is not None and outcome.hidden is not None:
-            self._hidden.append(outcome.hidden)
         before = len(self.tokens)
         for token in outcome.tokens:
             self.tokens.append(token)
-            if token in self._stops or len(self.tokens) == self.limit:
-                self.finish_reason = "stop" if token in self._stops else "length"
+            stops = token in self._stops or (self._stop_when and self._stop_when(token))
+            if stops or len(self.tokens) == self.limit:
+                self.finish_reason = "stop" if stops else "length"
                 break
         taken = self.tokens[before:]
         if taken and before > self._prompt_length:
             self._count_step(outcome.drafted, len(taken) - 1)
-        return taken
+        if outcome.hidden is not None:
+            self._keep_hidden(outcome.hidden, len(taken))
+        logprobs = None
+        if self._logprobs is not None:
+            logprobs = list(outcome.logprobs[: len(taken)])
+            self._logprobs += logprobs
+        completion = self.completion() if self.finish_reason else None
+        return Update(self.request_id, taken, completion, logprobs)
+
+    def _keep_hidden(self, rows: Floats, taken: int) -> None:
+        if self._wants_hidden != "last":
+            self._hidden.append(rows)
+        elif taken:
+            self._hidden = [rows[taken - 1 : taken]]
 
     def _count_step(self, drafted: int, accepted: int) -> None:
         self._decode_steps += 1
@@ -75,7 +92,7 @@ class Sequence:
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         hidden = None
-        if self._hidden is not None:
+        if self._wants_hidden:
             rows = self._hidden or [np.empty((0, 0), np.float32)]
             hidden = np.concatenate(rows)[: len(self.tokens) - 1]
         return Completion(
@@ -85,4 +102,5 @@ class Sequence:
             drafted=self._drafted,
             accepted=self._accepted,
             hidden_states=hidden,
+            logprobs=self._logprobs,
         )

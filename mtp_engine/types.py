@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,17 +63,32 @@ class SamplingParams:
     seed: int | None = None
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    return_hidden_states: bool = False
+    return_hidden_states: bool | Literal["last"] = False
+    """With "last", the engine keeps only the state that produced the last token."""
+    logprobs: int | None = None
+    """Report each token's log probability, and those of this many of the likeliest tokens."""
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "min_new_tokens", "top_k"):
             _require_count(name, getattr(self, name), 0)
+        if self.logprobs is not None:
+            _require_count("logprobs", self.logprobs, 0)
+        if self.return_hidden_states not in (False, True, "last"):
+            raise ValueError('return_hidden_states must be False, True or "last"')
         if self.seed is not None and not isinstance(self.seed, Integral):
             raise ValueError(f"seed must be a whole number, not {self.seed!r}")
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more, not {self.temperature!r}")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+
+
+class Logprobs(NamedTuple):
+    """Of the model's own distribution for one token, before temperature or any other setting."""
+
+    chosen: float
+    top: dict[int, float]
+    """By token id, likeliest first."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,6 +104,8 @@ class Completion:
     """By draft position: in how many steps the draft saved a pass. Drafts past a stop do not."""
     hidden_states: Floats | None = None
     """On request: row i is the final state after token i of prompt plus reply, less the last."""
+    logprobs: list[Logprobs] | None = None
+    """On request: one for each of `token_ids`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,3 +116,16 @@ class Update:
     token_ids: list[int]
     completion: Completion | None = None
     """The whole result, in a request's last update."""
+    logprobs: list[Logprobs] | None = None
+    """On request: one for each of `token_ids`."""
+
+
+class Stats(NamedTuple):
+    """What the engine holds between two steps."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    """The share of the KV cache's pages that requests hold, from 0 to 1."""
+    preemptions: int = 0
+    """Since the start."""

@@ -1,10 +1,11 @@
 """What passes between the scheduler, which plans steps, and the worker, which runs them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mtp_engine.sampling import Sampler
-from mtp_engine.types import Floats
+from mtp_engine.types import Floats, Logprobs
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -19,7 +20,7 @@ class Track:
     limit: int
     """The most that `tokens` may grow to."""
     sampler: Sampler
-    wants_hidden: bool
+    wants_hidden: bool | Literal["last"]
     cached: int = 0
     """Positions in the target's cache. Rolling back is just not advancing this."""
     head_cached: int = 0
@@ -45,3 +46,5 @@ class Outcome(NamedTuple):
     """Accepted drafts, then one token of the target's own. Stops are not yet applied."""
     drafted: int = 0
     hidden: Floats | None = None
+    """Its last rows produced `tokens`."""
+    logprobs: Sequence[Logprobs] = ()

@@ -28,8 +28,10 @@ def _run(runner: Runner, plan: list[Work], proposals: list[list[int]]) -> list[O
         track.cached += kept
         if runner.head:
             track.features.append(result.features[row : row + kept].copy())
-        hidden = result.hidden[row : row + kept].copy() if track.wants_hidden else None
-        outcomes.append(Outcome(tokens, len(drafts), hidden))
+        skipped = kept - len(tokens) if track.wants_hidden == "last" else 0
+        hidden = result.hidden[row + skipped : row + kept].copy() if track.wants_hidden else None
+        logprobs = track.sampler.logprobs(logits, tokens)
+        outcomes.append(Outcome(tokens, len(drafts), hidden, logprobs))
         row += len(span.tokens)
         output += span.outputs
     return outcomes

@@ -1,0 +1,116 @@
+"""The server's life: listen, load, serve, drain."""
+
+import argparse
+import asyncio
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+import sys
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from mtp_engine.flags import ENGINE_OPTIONS
+from mtp_engine.server.engine_link import EngineProcess
+from mtp_engine.server.errors import StartError
+from mtp_engine.server.gate import Gate
+from mtp_engine.server.routes import Routes
+from mtp_engine.server.vocabulary import Vocabulary
+from mtp_engine.types import EngineConfig
+
+_BACKLOG = 4096
+_UNREAD_TIMEOUT_MS = 300_000
+_GOODBYE_S = 1.0
+
+
+async def serve(args: argparse.Namespace) -> int:
+    """Until a signal comes. Returns the exit status."""
+    given = {name: getattr(args, name) for name in ENGINE_OPTIONS}
+    config = EngineConfig(**{name: value for name, value in given.items() if value is not None})
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_listen(args.host, args.port))
+        process = EngineProcess(args.model, config)
+        stack.callback(process.close)
+        try:
+            vocabulary = Vocabulary(args.model)
+        except StartError:
+            await process.ready()  # The engine can better say what is wrong with a model.
+            raise
+        gate = Gate(args.api_key)
+        await _open_site(gate, listener, stack)
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(signum, signals.put_nowait, signum)
+        stop = asyncio.create_task(signals.get())
+        loading = asyncio.create_task(process.ready())
+        await _first(stop, loading)
+        if not stop.done():
+            gate.routes = routes = Routes(args, vocabulary, process, loading.result())
+            process.send(vocabulary.tokenizer)
+            gc.freeze()  # A full collection of what transformers imports would stall every stream.
+            _announce(args, listener)
+            listening = asyncio.create_task(routes.engine.listen())
+            stack.callback(listening.cancel)
+            await _first(stop, listening)
+            if routes.engine.failure:
+                _say(f"error: {routes.engine.failure}. Restart the server")
+                await stop
+                return 1
+            _say(f"Draining for up to {args.drain_timeout} s. Another signal ends that.")
+            waits = asyncio.create_task(gate.drain()), asyncio.create_task(signals.get())
+            await _first(*waits, timeout_s=args.drain_timeout)
+            routes.engine.abort(503, "the server shut down before the reply was complete")
+        loading.cancel()
+        return 130 if stop.result() == signal.SIGINT else 0
+
+
+async def _first(*tasks: asyncio.Task[Any], timeout_s: float | None = None) -> None:
+    await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    with suppress(ValueError, OSError):  # Each open request takes a file.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        reason = f"cannot listen on {host}:{port}: {error}. Change --host or --port"
+        raise StartError(reason) from error
+    with suppress(AttributeError, OSError):  # Drop a client that has stopped reading for good.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)
+    return listener
+
+
+async def _open_site(gate: Gate, listener: socket.socket, stack: AsyncExitStack) -> None:
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    runner = web.AppRunner(
+        gate.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_GOODBYE_S
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Broken HTTP gets its 400, and deserves no traceback."""
+    theirs = HttpProcessingError, web.RequestPayloadError
+    return not (record.exc_info and isinstance(record.exc_info[1], theirs))
+
+
+def _announce(args: argparse.Namespace, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    if not (args.api_key or ipaddress.ip_address(host).is_loopback):
+        _say("warning: anyone who can reach this port can use the server. Give --api-key")
+    _say(f"Serving {args.model} at http://{f'[{host}]' if ':' in host else host}:{port}")
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # Whoever read the log may have gone.
+        print(line, file=sys.stderr, flush=True)

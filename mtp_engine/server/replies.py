@@ -1,0 +1,123 @@
+"""A job's pieces in the shapes of the OpenAI API, whole or as server-sent events."""
+
+import time
+import uuid
+from typing import Any
+
+from msgspec.json import encode
+
+from mtp_engine.server.messages import Job, Piece
+from mtp_engine.server.schema import Body, ChatBody
+from mtp_engine.server.vocabulary import Vocabulary
+
+Json = dict[str, Any]
+
+DONE = b"data: [DONE]\n\n"
+
+
+def event(data: object) -> bytes:
+    return b"data: %b\n\n" % encode(data)
+
+
+class Reply:
+    def __init__(self, body: Body, job: Job, model: str, vocabulary: Vocabulary) -> None:
+        self._body, self._job, self._spell = body, job, vocabulary.spell
+        self._is_chat = is_chat = isinstance(body, ChatBody)
+        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head: Json = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_object if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._prompt_tokens, self._tokens = sum(map(len, job.prompts)), 0
+        self._begun: set[int] = set()
+        self._hidden: dict[int, list[float]] = {}
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        joined = [Piece(index) for index in range(self._job.choices)]
+        for piece in pieces:
+            joined[piece.index].extend(piece)
+        choices = list(map(self._choice, joined))
+        for index, state in self._hidden.items():
+            choices[index]["hidden_states"] = state
+        return self._head | self._chat_prompt() | {"choices": choices, "usage": self._usage()}
+
+    def events(self, pieces: list[Piece]) -> bytes:
+        events = []
+        for piece in pieces:
+            head = self._head if self._begun else self._head | self._chat_prompt()
+            chunk = head | {"choices": [self._choice(piece)]}
+            if self._body.stream_options.continuous_usage_stats:
+                chunk["usage"] = self._usage()
+            events.append(event(chunk))
+        return b"".join(events)
+
+    def last_events(self) -> bytes:
+        """In SGLang's order: hidden states, then usage."""
+        chunks = []
+        for index, state in sorted(self._hidden.items()):
+            own: Json = {"hidden_states": state}
+            own = {"delta": {"content": None} | own} if self._is_chat else {"text": ""} | own
+            choice = {"index": index, "logprobs": None, "finish_reason": None} | own
+            chunks.append(self._head | {"choices": [choice]})
+        if self._body.stream_options.include_usage:
+            chunks.append(self._head | {"choices": [], "usage": self._usage()})
+        return b"".join(map(event, chunks)) + DONE
+
+    def _choice(self, piece: Piece) -> Json:
+        """Also takes note of the piece, for the usage and the hidden states."""
+        is_first, end = piece.index not in self._begun, piece.end
+        self._begun.add(piece.index)
+        self._tokens += len(piece.token_ids)
+        if end and end.hidden_states is not None:
+            self._hidden[piece.index] = end.hidden_states[-1].tolist()
+        choice: Json = {"index": piece.index}
+        if self._is_chat:
+            role = {"role": "assistant"} if is_first else {}
+            choice["delta" if self._body.stream else "message"] = role | {"content": piece.text}
+        else:
+            choice["text"] = piece.text
+        choice["logprobs"] = self._logprobs(piece) if piece.logprobs else None
+        choice["finish_reason"] = end and end.finish_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+            if is_first and not self._is_chat:
+                choice["prompt_token_ids"] = self._job.prompts[piece.index // self._job.n]
+        return choice
+
+    def _chat_prompt(self) -> Json:
+        """As in vLLM, a chat has its prompt's ids beside the choices, not in them."""
+        is_wanted = self._is_chat and self._body.return_token_ids
+        return {"prompt_token_ids": self._job.prompts[0]} if is_wanted else {}
+
+    def _logprobs(self, piece: Piece) -> Json:
+        rows = list(zip(piece.token_ids, piece.logprobs, strict=True))
+        if self._is_chat:
+            return {
+                "content": [
+                    self._entry(token, chosen)
+                    | {"top_logprobs": [self._entry(*pair) for pair in top.items()]}
+                    for token, (chosen, top) in rows
+                ]
+            }
+        return {
+            "tokens": [self._spell(token)[0] for token in piece.token_ids],
+            "token_logprobs": [chosen for chosen, _ in piece.logprobs],
+            "top_logprobs": [
+                {self._spell(each)[0]: value for each, value in (top | {token: chosen}).items()}
+                for token, (chosen, top) in rows
+            ],
+            "text_offset": piece.offsets,
+        }
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        text, raw = self._spell(token)
+        return {"token": text, "logprob": logprob, "bytes": raw}
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._tokens,
+            "total_tokens": self._prompt_tokens + self._tokens,
+        }

@@ -1,0 +1,125 @@
+"""The bodies of the two routes. A field that is not known here is refused."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from mtp_engine.server.errors import ApiError
+
+MAX_CHOICES = 128
+
+_Positive = Annotated[int, Meta(ge=1)]
+_TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "echo": (False,),
+    "frequency_penalty": (0,),
+    "include_stop_str_in_output": (False,),
+    "logit_bias": ({},),
+    "min_p": (0,),
+    "modalities": (["text"],),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+}
+"""Unsupported, but harmless at these values."""
+_INERT = {
+    "cache_salt",
+    "metadata",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+"""No value of these could change a reply."""
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Body(Struct, kw_only=True):
+    model: str | None = None
+    max_tokens: _Positive | None = None
+    max_completion_tokens: _Positive | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    seed: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    stream: bool = False
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    stream_interval: _Positive = 1
+    return_token_ids: bool = False
+    return_hidden_states: bool | Literal["last"] = False
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    logprobs: _TopLogprobs | None = None
+    add_special_tokens: bool = True
+
+
+class TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+    name: str | None = None
+    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: _TopLogprobs = 0
+
+
+_B = TypeVar("_B", bound=Body)
+
+
+def parse(data: bytes, kind: type[_B]) -> _B:
+    """A field that is null counts as absent."""
+    try:
+        raw = msgspec.json.decode(data)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(raw, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    fields = {name: value for name, value in raw.items() if value is not None}
+    for name, value in fields.items():
+        if not (name in kind.__struct_fields__ or name in _INERT):
+            _check_neutral(name[:100], value)
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
+        raise ApiError(400, str(error), param=named and (named[1] or named[2])) from None
+
+
+def _check_neutral(name: str, value: object) -> None:
+    allowed = _NEUTRAL.get(name, ())
+    if value not in allowed:
+        other = f", or set it to {msgspec.json.encode(allowed[0]).decode()}" if allowed else ""
+        message = f"{name} is not supported. Leave it out{other}"
+        raise ApiError(400, message, param=name, code="unsupported_parameter")

@@ -1,0 +1,89 @@
+"""The model's tokenizer: prompts into tokens, and single tokens into their spelling."""
+
+import functools
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mtp_engine.server.errors import ApiError, StartError
+from mtp_engine.server.schema import Message
+from mtp_engine.server.text import BROKEN
+
+
+class Vocabulary:
+    def __init__(self, model: str) -> None:
+        self._templates = _load(model)
+        self.tokenizer = self._templates.backend_tokenizer
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self._lead = self.encode("a", add_special_tokens=False)
+        self.spell = functools.cache(self._spell)
+        with suppress(ApiError):  # Compile the template before a request waits for it.
+            self.encode_chat([Message("user", "a")])
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the batch form releases the GIL.
+        [encoding] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        if not self._templates.chat_template:
+            raise ApiError(400, "this model has no chat template. Use /v1/completions")
+        try:
+            text = self._templates.apply_chat_template(
+                list(map(_turn, messages)), add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            reason = f"the model's chat template refuses these messages: {error}"
+            raise ApiError(400, reason, param="messages") from error
+        return self.encode(text, add_special_tokens=False)
+
+    def _spell(self, token: int) -> tuple[str, list[int]]:
+        """Its text and its bytes. Part of a character is written as OpenAI does: `bytes:\\xf0`."""
+        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=False)
+        # Some tokenizers drop the space that begins a text.
+        text = decode([*self._lead, token])[len(decode(self._lead)) :]
+        if BROKEN not in text or not (raw := _raw_bytes(self.tokenizer.id_to_token(token))):
+            return text, list(text.encode())
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw), raw
+
+
+def _turn(message: Message) -> dict[str, str]:
+    content = message.content
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
+    } | ({"name": message.name} if message.name else {})
+
+
+def _raw_bytes(piece: str) -> list[int]:
+    """Of a byte-fallback token, or one in the byte-level alphabet. Otherwise none."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+        return [int(fallback[1], 16)]
+    alphabet = {letter: byte for byte, letter in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
+    return [alphabet[letter] for letter in piece] if set(piece) <= alphabet.keys() else []
+
+
+def _load(model: str) -> Any:
+    """What is on disk is used without asking the hub."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    from transformers import AutoTokenizer
+
+    cause = "it has no tokenizer.json"
+    for is_local in (True,) if Path(model).is_dir() else (True, False):
+        try:
+            loaded = AutoTokenizer.from_pretrained(
+                model, local_files_only=is_local, trust_remote_code=False
+            )
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            cause = str(error).strip().partition("\n")[0]
+            continue
+        # From a config.json alone, transformers makes a tokenizer of special tokens only.
+        if loaded.is_fast and len(loaded) > len(loaded.all_special_ids) + 1:
+            return loaded
+    raise StartError(f"cannot load the tokenizer of {model}: {cause}")
