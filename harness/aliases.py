@@ -37,7 +37,7 @@ _SWITCHES_WITHOUT_EFFECT = {
 }
 # To go on without these would measure something else than was asked for.
 _REFUSED = {
-    "--audit-conf": "a compliance test takes its settings from the benchmark, not from a file",
+    "--audit-conf": "name the test with --compliance, which has its settings",
     "--generation-config": "give --max-new-tokens, or set [sampling] in a --benchmark file",
 }
 

@@ -14,13 +14,15 @@ from benchmarks import BenchmarkError
 from dataset import DatasetError
 from harness import flags
 from harness.aliases import add_aliases, settle_scenario
-from harness.backend import add_backend_flags, add_engine_flags, make_backend
+from harness.backend import add_backend_flags, make_backend
 from harness.compare import cli as compare_command
 from harness.console import say, show
 from harness.errors import Exit, SetupError
 from harness.report import cli as report_command
 from harness.submit import flags as submit_flags
 from harness.tasks import run_interruptibly
+from mtp_engine.flags import add_engine_flags
+from mtp_engine.server import cli as serve_command
 from submission_checker import cli as check_command
 
 if TYPE_CHECKING:
@@ -88,7 +90,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     def add_command(word: str, summary: str, examples: str) -> argparse.ArgumentParser:
         command: argparse.ArgumentParser = commands.add_parser(
-            word, help=summary, description=f"{summary.capitalize()}.", epilog=examples
+            word, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=examples
         )
         return command
 
@@ -136,6 +138,10 @@ def build_parser() -> argparse.ArgumentParser:
     catalog.set_defaults(command=_benchmarks)
     catalog.add_argument("benchmark", nargs="?", type=name, metavar="NAME|FILE.toml")
     flags.add_round_flag(catalog)
+
+    serve = add_command("serve", serve_command.SUMMARY, serve_command.EXAMPLES)
+    serve.set_defaults(command=serve_command.run)
+    serve_command.add_arguments(serve)
 
     train = add_command("train-head", "train a draft head for a model", _TRAIN_HEAD_EXAMPLES)
     train.set_defaults(command=_train_head)

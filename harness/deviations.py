@@ -20,7 +20,7 @@ def deviations(
     if settings.scenario not in benchmark.scenarios:
         then = f" in {benchmark.round}" if benchmark.official else ""
         found.append(f"{benchmark.name} has no {settings.scenario} scenario{then}")
-    if mode == "performance":
+    if mode == "performance" and not settings.compliance:
         found += _of_the_load(settings)
     elif settings.data.scorer != benchmark.accuracy.scorer:
         found.append(f"the scorer is {settings.data.scorer}, not {benchmark.accuracy.scorer}")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from accuracy.arguments import LARGEST, name, path, whole
-from benchmarks import DEFAULT_BENCHMARK, ROUNDS, SCENARIOS
+from benchmarks import COMPLIANCE_TESTS, DEFAULT_BENCHMARK, ROUNDS, SCENARIOS
 
 _MODES = ("performance", "accuracy", "both")
 
@@ -47,17 +47,30 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--accuracy", action="store_true", help="short for --mode accuracy")
     add_round_flag(parser)
-    add(
-        "--scorer",
-        type=name,
-        metavar="NAME",
-        help="a task for every row, such as math500 (default: the benchmark's, or by the columns)",
-    )
+    add_scorer_flag(parser)
     add(
         "--output-dir",
         type=path,
         metavar="DIR",
         help="where to write the run (default: a fresh folder under results/)",
+    )
+
+
+def add_compliance_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compliance",
+        type=any_case(COMPLIANCE_TESTS),
+        choices=COMPLIANCE_TESTS,
+        help="make the run one of MLPerf's compliance tests, and verify it",
+    )
+
+
+def add_scorer_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--scorer",
+        type=name,
+        metavar="NAME",
+        help="a task for every row, such as math500 (default: the benchmark's, or by the columns)",
     )
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from benchmarks import ComplianceTest
 from harness.schedule import poisson_offsets_ns
 
 Mode = Literal["performance", "accuracy"]
@@ -28,6 +29,8 @@ class Load:
     qsl_rng_seed: int
     sample_index_rng_seed: int
     schedule_rng_seed: int
+    audit: ComplianceTest | None = None
+    """Makes it a compliance run."""
 
     @property
     def min_duration_s(self) -> float:
@@ -40,11 +43,17 @@ class Load:
     def samples_in_use(self, mode: Mode, total: int) -> int:
         return total if mode == "accuracy" else min(self.performance_samples or total, total)
 
+    def audited(self, rules: ComplianceTest) -> "Load":
+        return replace(self, audit=rules, min_duration_ms=0, min_queries=rules.min_queries)
+
     def for_samples(self, total: int) -> "Load":
         """Offline makes a whole pass in any case, but the official checker wants it asked for."""
-        if self.scenario != "Offline":
-            return self
         one_pass = self.samples_in_use("performance", total)
+        if self.audit and self.audit.issue_unique:
+            # Asked for more samples than there are, LoadGen would log an error.
+            return self.audited(replace(self.audit, min_queries=one_pass))
+        if self.audit or self.scenario != "Offline":
+            return self
         return replace(self, min_queries=max(self.min_queries, one_pass))
 
     def planned_queries(self, mode: Mode, total: int) -> int:
@@ -52,6 +61,8 @@ class Load:
         size = self.samples_in_use(mode, total)
         if mode == "accuracy":
             return size
+        if self.audit:
+            return self.min_queries
         if self.scenario == "SingleStream":
             wanted = max(self.min_queries, int(2 * self.min_duration_s * self.qps)) + 1
         elif self.scenario == "Offline":

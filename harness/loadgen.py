@@ -16,8 +16,10 @@ from harness.console import warn
 from harness.errors import LoadGenError
 from harness.load import Load, Mode
 from harness.loadgen_child import QUERY, REPLY
+from harness.run_folder import AUDIT_CONFIG
 from harness.schedule import RunClock, poisson_offsets_ns
 from submission_checker import DetailLog
+from submission_checker.verification import audit_config
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +70,10 @@ async def start_loadgen(
     load: Load, mode: Mode, total_samples: int, folder: Path
 ) -> AsyncIterator[LoadGen]:
     """Start the run. Leaving the block before its end aborts it."""
+    if load.audit:
+        (folder / AUDIT_CONFIG).write_text(audit_config(load.audit), encoding="utf-8")
     job = {
+        "audit_config": str(folder / AUDIT_CONFIG) if load.audit else "",
         "scenario": load.scenario,
         "mode": "AccuracyOnly" if mode == "accuracy" else "PerformanceOnly",
         "settings": _test_settings(load),

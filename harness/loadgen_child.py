@@ -58,8 +58,9 @@ def run(job: dict[str, Any], folder: bytes, queries: BinaryIO) -> None:
     logs.enable_trace = False
     sut = lg.ConstructFastSUT(issue, lambda: None)
     qsl = lg.ConstructQSL(job["total_samples"], job["loaded_samples"], len, len)
-    no_audit_config = ""
-    lg.StartTestWithLogSettings(sut, qsl, make_settings(job), logs, no_audit_config)
+    # With no name, LoadGen reads no audit.config, not even one in the working folder.
+    audit_config = os.fsencode(job["audit_config"])
+    lg.StartTestWithLogSettings(sut, qsl, make_settings(job), logs, audit_config)
 
 
 def main() -> None:

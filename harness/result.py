@@ -40,6 +40,7 @@ class RunResult:
     benchmark: str
     scenario: str
     mode: Mode
+    compliance: str | None = None
     backend: str
     model: str
     status: Status

@@ -54,9 +54,9 @@ def _is_bare_claim(folder: Path) -> bool:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, name: str = RESUME) -> Iterator[None]:
     """Against a --resume of a run that is still going."""
-    with (folder / RESUME).open("a") as file:
+    with (folder / name).open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

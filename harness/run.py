@@ -52,7 +52,7 @@ class Run:
     def finished(self, log: DetailLog) -> RunResult:
         if self.ledger.failed:
             return self._result("failed", failure_reasons(self.ledger.rows))
-        if self.mode == "accuracy":
+        if self.mode == "accuracy" or self.settings.compliance:
             reasons = logged_errors(log)
         else:
             reasons = missed_rules(log, self.load) + logged_errors(log)
@@ -88,6 +88,7 @@ class Run:
             benchmark=self.settings.benchmark.name,
             scenario=self.settings.scenario,
             mode=self.mode,
+            compliance=self.settings.compliance,
             backend=self.info.name if self.info else self.settings.serving.backend or "unknown",
             model=self.info.model if self.info else self.settings.model,
             status=status,
@@ -145,7 +146,7 @@ class Run:
                     f"requests waited, since this process can hold only {most:,} connections. "
                     "If the server takes more at once, raise the hard limit on open files"
                 )
-        if self.mode == "performance":
+        if self.mode == "performance" and not self.settings.compliance:
             paced = self.load.scenario != "Offline"
             yield from bottlenecks(self.ledger.rows, self.readings, paced=paced, limit=limit)
 

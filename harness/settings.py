@@ -1,12 +1,14 @@
 """A run's settings: a flag beats user.conf, which beats the benchmark. Nothing here is slow."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accuracy.cli import scoring_options
 from accuracy.run import check_scorable
 from benchmarks import ROUNDS, Benchmark, ScenarioRules, load_benchmark
+from harness.audit import rules_of
 from harness.backend import Serving, resolve_serving
 from harness.console import say, warn
 from harness.data import Data, name_or_folder, resolve_data
@@ -17,12 +19,16 @@ from harness.user_conf import read_user_conf
 _MOST_QUERIES = 20_000_000
 """LoadGen builds every query in memory before it starts."""
 
+_DataReader = Callable[[argparse.Namespace, Benchmark], Data]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     benchmark: Benchmark
     scenario: str
     modes: tuple[Mode, ...]
+    compliance: str | None = None
+    """The test that the performance run is."""
     round: str
     output_dir: Path | None
     resume: bool
@@ -50,16 +56,21 @@ class Settings:
         return replace(self, data=data, later_data=None)
 
 
-def resolve_settings(args: argparse.Namespace) -> Settings:
+def resolve_settings(args: argparse.Namespace, read: _DataReader = resolve_data) -> Settings:
     benchmark = load_benchmark(args.benchmark, args.round)
     user_conf = args.user_conf or (Path("user.conf") if Path("user.conf").exists() else None)
     load = _resolve_load(args, benchmark, user_conf)
     modes = tuple(mode for mode in MODES if (args.mode or "performance") in (mode, "both"))
-    data, *later_data = _resolve_data(args, benchmark, modes)
+    if test := args.compliance:
+        if "accuracy" in modes:
+            raise SetupError(f"--compliance is not allowed with --mode {args.mode}. Keep one.")
+        load = load.audited(rules_of(benchmark, test))
+    data, *later_data = _resolve_data(args, benchmark.for_test(test or ""), modes, read)
     settings = Settings(
         benchmark=benchmark,
         scenario=args.scenario,
         modes=modes,
+        compliance=test,
         round=benchmark.round,
         output_dir=args.output_dir,
         resume=args.resume,
@@ -80,12 +91,12 @@ def resolve_settings(args: argparse.Namespace) -> Settings:
 
 
 def _resolve_data(
-    args: argparse.Namespace, benchmark: Benchmark, modes: tuple[Mode, ...]
+    args: argparse.Namespace, benchmark: Benchmark, modes: tuple[Mode, ...], read: _DataReader
 ) -> list[Data]:
     """One for each mode, or one for both."""
     defined = [benchmark.for_accuracy() if mode == "accuracy" else benchmark for mode in modes]
-    each = [resolve_data(args, one) for one in defined[: 1 if defined[0] == defined[-1] else 2]]
-    if "accuracy" in modes:
+    each = [read(args, one) for one in defined[: 1 if defined[0] == defined[-1] else 2]]
+    if "accuracy" in modes or args.compliance == "TEST07":
         scorer, options = args.scorer or each[-1].scorer, scoring_options(args)
         check_scorable(each[-1].rows, scorer, options)
         each[-1] = replace(each[-1], scorer=scorer, scoring=options)
@@ -140,9 +151,11 @@ def _check_load(settings: Settings) -> None:
         if timed:
             needed |= {"--ttft-limit-ms": load.ttft_limit_ms, "--tpot-limit-ms": load.tpot_limit_ms}
         if missing := [flag for flag, value in needed.items() if value is None]:
+            line = f" In user.conf, the rate is `{load.model_key}.Server.target_qps = X`."
             raise SetupError(
                 f"{settings.scenario} needs {' and '.join(missing)}, "
                 f"for which {settings.benchmark.name} has no default."
+                + (line if load.target_qps is None else "")
             )
     queries = max(load.min_queries, (load.target_qps or 0) * load.min_duration_s)
     if timed and queries > _MOST_QUERIES:
@@ -156,13 +169,15 @@ def _warn_of_the_ignored(args: argparse.Namespace, settings: Settings) -> None:
     if Path("audit.config").exists():
         warn("ignoring ./audit.config, which would silently change the test")
     server, timed = settings.load.scenario == "Server", "performance" in settings.modes
+    test = settings.compliance
     for flag, value, applies in (
         ("--ttft-limit-ms", args.ttft_limit_ms, server and timed),
         ("--tpot-limit-ms", args.tpot_limit_ms, server and timed),
         ("--target-qps", args.target_qps, server or timed),
-        ("--min-duration", args.min_duration, timed),
-        ("--min-queries", args.min_queries, timed),
-        ("--scorer", args.scorer, "accuracy" in settings.modes),
+        ("--min-duration", args.min_duration, timed and not test),
+        ("--min-queries", args.min_queries, timed and not test),
+        ("--scorer", args.scorer, "accuracy" in settings.modes or test == "TEST07"),
     ):
         if value is not None and not applies:
-            warn(f"{flag} has no effect in {settings.scenario} {' and '.join(settings.modes)} runs")
+            kind = test or " and ".join(settings.modes)
+            warn(f"{flag} has no effect in {settings.scenario} {kind} runs")

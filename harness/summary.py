@@ -22,7 +22,7 @@ _NOTABLE_OVERRUN = 1.01
 def print_summary(result: RunResult, folder: Path, score: Score | None) -> None:
     verdict = _bold(result.status.upper(), _COLOURS[result.status])
     lines = [
-        f"\n{result.scenario} {result.mode}: {verdict}",
+        f"\n{result.scenario} {result.compliance or result.mode}: {verdict}",
         _line("Model", f"{result.model} ({result.backend}), benchmark {result.benchmark}"),
         *_totals(result),
         *_table(result),
@@ -41,7 +41,7 @@ def print_summary(result: RunResult, folder: Path, score: Score | None) -> None:
 
 
 def _totals(result: RunResult) -> Iterator[str]:
-    if result.mode == "performance" and result.tokens_per_s is not None:
+    if result.mode == "performance" and result.tokens_per_s is not None and not result.compliance:
         tokens = _bold(f"{result.tokens_per_s:,.1f} tokens/s")
         yield _line("Throughput", f"{tokens}, {result.requests_per_s:,.2f} requests/s")
         yield from _uncounted_time(result)
@@ -72,7 +72,9 @@ def _uncounted_time(result: RunResult) -> Iterator[str]:
 def _table(result: RunResult) -> Iterator[str]:
     if not (result.ttft_ms and result.tpot_ms and result.latency_ms):
         return
-    load = result.settings["loadgen"] if result.mode == "performance" else {}
+    load = (
+        result.settings["loadgen"] if result.mode == "performance" and not result.compliance else {}
+    )
     yield _line("", "".join(f"{field.name:>{_COLUMN}}" for field in fields(Spread)))
     for label, spread, limit_ms in (
         ("TTFT", result.ttft_ms, load.get("ttft_limit_ms")),

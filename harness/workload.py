@@ -19,6 +19,11 @@ class Workload:
         settings: Settings,
         info: BackendInfo,
     ) -> None:
+        if settings.compliance and tokenizer is None:
+            raise SetupError(
+                f"{settings.compliance} verifies token ids, so it needs the tokenizer of "
+                f"{info.model}. Give --tokenizer."
+            )
         self.prepared = prepared
         self.samples = prepared.samples
         self._settings = settings

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from benchmarks import ROUNDS
+from benchmarks import ROUNDS, Round
 from submission_checker.case import Case
 from submission_checker.detail_log import DetailLog, LogError, read_detail_log
 from submission_checker.files import read_text
@@ -79,16 +79,16 @@ def open_run_log(folder: Path, findings: Findings, level: Level = Level.ERROR) -
     return log
 
 
+def fits_round(loadgen_version: str, round_: Round, *, official: bool) -> bool:
+    version = _version(loadgen_version)
+    is_not_too_new = version < _version(round_.loadgen_below) or not official
+    return _version(round_.loadgen_from) <= version and is_not_too_new
+
+
 def check_version(case: Case, log: RunLog) -> None:
     first, below = case.round.loadgen_from, case.round.loadgen_below
-
-    def fits(logged: Any) -> bool:
-        version = _version(str(logged))
-        return _version(first) <= version and (
-            version < _version(below) or not case.benchmark.official
-        )
-
-    if not fits(logged := log.get("loadgen_version")):
+    logged = log.get("loadgen_version")
+    if not fits_round(str(logged), case.round, official=case.benchmark.official):
         found = f"loadgen_version = {quoted(logged)}"
         expected = f"{first} or later" + (f", before {below}" if case.benchmark.official else "")
         remedy = f"Run with the LoadGen of {case.round.name}"

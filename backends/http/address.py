@@ -63,7 +63,9 @@ def parse_address(url: str, headers: Mapping[str, str]) -> Address:
     proxy, for_proxy = None, {}
     proxies = getproxies()
     if (via := proxies.get(parts.scheme) or proxies.get("all")) and not proxy_bypass(authority):
-        via_parts, via_host, via_port = _split(via, "the proxy variable", "http://proxy:3128", ("http",))
+        via_parts, via_host, via_port = _split(
+            via, "the proxy variable", "http://proxy:3128", ("http",)
+        )
         proxy, for_proxy = (via_host, via_port), _basic("proxy-authorization", via_parts)
     named = [*fields.items(), *for_proxy.items(), *parse_qsl(parts.query)]
     far_end = f"{bracketed}:{port}"

@@ -1,0 +1,1 @@
+"""`submit`: from a system to a checked submission tree."""

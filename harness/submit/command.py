@@ -1,0 +1,161 @@
+"""The course of `submit`: plan, run what is missing, write the tree and check it."""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from accuracy.cli import scoring_options
+from accuracy.errors import ScoringError
+from accuracy.run import score_run
+from backends import Backend
+from benchmarks import BenchmarkError, load_benchmark
+from harness import resume
+from harness.backend import resolve_serving
+from harness.console import say, show, warn
+from harness.deviations import deviations
+from harness.errors import Exit, SetupError
+from harness.settings import Settings
+from harness.submit import briefing, documents
+from harness.submit.entry import Entry, make_entry
+from harness.submit.hardware import is_this_machine, see_hardware
+from harness.submit.packaging import measurements_of, obstacles, write_tree
+from harness.submit.plan import Job, choose_scenarios, plan_jobs
+from harness.submit.running import run_jobs
+from harness.submit.saved import SavedRun, find_runs, read_run
+from harness.submit.store import State, Store
+from harness.system import describe_system
+from harness.tasks import run_interruptibly
+from submission_checker.case import is_waived
+from submission_checker.reports import as_text
+from submission_checker.tree import check_tree
+
+_GO_ON = "The same command keeps the finished runs, and goes on from there."
+_LOCK = ".lock"
+
+Starter = Callable[[Sequence[Settings]], Backend]
+
+
+def submit(args: argparse.Namespace, backend_for: Starter) -> Exit:
+    return _package(args) if args.from_runs else _run_and_package(args, backend_for)
+
+
+def _run_and_package(args: argparse.Namespace, backend_for: Starter) -> Exit:
+    serving = resolve_serving(args)
+    is_here = all(map(is_this_machine, serving.urls))
+    seen = see_hardware(own_engine=serving.backend == "local") if is_here else {}
+    entry = make_entry(args, load_benchmark(args.benchmark, args.round), seen)
+    scenarios = choose_scenarios(entry, args.scenarios or ())
+    root = args.output_dir if args.output_dir.name not in ("", "..") else args.output_dir.resolve()
+    folder = (args.runs_dir or Path(f"{root}-runs")) / entry.system / entry.benchmark.name
+    jobs, problems = plan_jobs(args, entry, scenarios, folder)
+    _refuse([*entry.problems(), *problems, *obstacles(entry, scenarios, [folder])])
+
+    store = Store(args)
+    backend = backend_for([job.settings for job in jobs])
+    states = [store.state(job) for job in jobs]
+    _brief(args, entry, jobs, states, folder)
+    if args.dry_run:
+        return Exit.VALID
+    _make_folders(folder, args.output_dir)
+    with resume.locked(folder, _LOCK):
+        try:
+            if not all(state.kept for state in states) and not run_interruptibly(
+                run_jobs(jobs, states, store, backend, folder)
+            ):
+                say(f"\nA run failed, so the tree was not written. {_GO_ON}")
+                return Exit.NOT_VALID
+            return _finish(args, entry, [read_run(job.folder) for job in jobs])
+        except KeyboardInterrupt:
+            say(f"\n{_GO_ON}")
+            raise
+
+
+def _brief(
+    args: argparse.Namespace, entry: Entry, jobs: list[Job], states: list[State], folder: Path
+) -> None:
+    show(f"{briefing.describe_entry(entry)}\n{briefing.describe_plan(jobs, states, folder)}")
+    first, quantized = jobs[0].settings, vars(args).get("quantization")
+    measurements = documents.measurements(entry, first.model, first.serving.backend, quantized)
+    _warn(briefing.of_the_unstated(entry, measurements))
+    _warn(briefing.of_loadgen(entry))
+    _warn(briefing.of_deviations({j.label: deviations(j.settings, j.mode, None) for j in jobs}))
+
+
+def _package(args: argparse.Namespace) -> Exit:
+    runs = find_runs(args.from_runs)
+    if args.scenarios and not (runs := [r for r in runs if r.record.scenario in args.scenarios]):
+        raise SetupError(f"--from-runs holds no run of {' or '.join(args.scenarios)}.")
+    record = runs[0].record
+    name, round_ = record.benchmark, record.settings["round"]
+    if args.round not in (None, round_):
+        raise SetupError(f"these runs have the seeds of {round_}, not of --round {args.round}.")
+    if load_benchmark(args.benchmark, round_).name != name:
+        args.benchmark = name
+    try:
+        benchmark = load_benchmark(args.benchmark, round_)
+    except BenchmarkError as error:
+        raise SetupError(f"these are runs of {name}. Give its file as --benchmark.") from error
+    is_here = all(map(_was_made_here, runs))
+    seen = see_hardware(own_engine=record.backend == "local") if is_here else {}
+    entry = make_entry(args, benchmark, seen)
+    scenarios = {run.record.scenario for run in runs}
+    _refuse([*entry.problems(), *obstacles(entry, scenarios, (run.folder for run in runs))])
+    show("\n".join([briefing.describe_entry(entry), "  Runs"]))
+    show("\n".join(f"    {run.label}, {run.record.status}: {run.folder}" for run in runs))
+    return Exit.VALID if args.dry_run else _finish(args, entry, runs)
+
+
+def _was_made_here(run: SavedRun) -> bool:
+    here, there = describe_system(), run.record.system
+    is_same = all(here[key] == there.get(key) for key in ("cpu", "logical_cpus", "memory_gib"))
+    return is_same and all(is_this_machine(str(each.get("url"))) for each in run.endpoints)
+
+
+def _finish(args: argparse.Namespace, entry: Entry, runs: Sequence[SavedRun]) -> Exit:
+    runs = [_scored(args, run) if run.lacks_scores else run for run in runs]
+    write_tree(entry, runs)
+    paths = entry.paths
+    report = check_tree(paths.root, paths.round.name)
+    show(f"\nWrote {paths.folder}. The checker says:\n\n{as_text(report, args.strict).rstrip()}")
+    _warn(briefing.of_the_unstated(entry, measurements_of(entry, runs[0])))
+    _warn(briefing.of_deviations({run.label: run.record.deviations for run in runs}))
+    has_targets = not is_waived(entry.benchmark, paths.division)
+    invalid = [
+        run.label
+        for run in runs
+        if run.record.status == "invalid" and (has_targets or run.kind == "performance")
+    ]
+    if invalid:
+        remedy = "" if args.from_runs else " Once the cause is gone, add --retry-invalid."
+        show(f"Invalid runs: {', '.join(invalid)}.{remedy}")
+    return Exit.VALID if report.passed(args.strict) and not invalid else Exit.NOT_VALID
+
+
+def _scored(args: argparse.Namespace, run: SavedRun) -> SavedRun:
+    say(f"Scoring {run.folder}")
+    try:
+        score_run(run.folder, scoring_options(args))
+    except ScoringError as error:
+        warn(f"scoring failed: {error}")
+    return read_run(run.folder)
+
+
+def _make_folders(*folders: Path) -> None:
+    try:
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"cannot write to {error.filename}: {error.strerror}. "
+            "Choose another --output-dir or --runs-dir."
+        ) from error
+
+
+def _refuse(problems: Sequence[str]) -> None:
+    if problems:
+        raise SetupError("\nerror: ".join(problems))
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warn(message)

@@ -1,0 +1,85 @@
+"""The descriptions and READMEs of a tree, from what the runs recorded."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from harness.submit.entry import NOT_STATED, Entry
+from harness.submit.saved import SavedRun
+from submission_checker.descriptions import MEASUREMENT_FIELDS
+
+MARK = "Written by `loadgen-harness submit`, which replaces this result when it is run again."
+HARNESS_FOLDER = "loadgen-harness"
+
+
+def system_description(entry: Entry, run: SavedRun) -> dict[str, Any]:
+    packages, backend = _packages(run), run.record.backend
+    versions = sorted({str(each["version"]) for each in run.endpoints if each.get("version")})
+    if backend == "local":
+        backend, versions = "mtp_engine of loadgen-harness", [packages.get("loadgen-harness", "")]
+    stack = [f"Python {run.record.system.get('python')}", *map(" ".join, packages.items())]
+    software = {
+        "framework": f"{backend} {', '.join(versions)}".strip(),
+        "other_software_stack": ", ".join(stack),
+    }
+    return dict(sorted((software | entry.fields).items()))
+
+
+def measurements(
+    entry: Entry, model: str, backend: str | None, quantized: str | None
+) -> dict[str, Any]:
+    """Only our own engine is known to take the weights as they are."""
+    fields = dict.fromkeys(MEASUREMENT_FIELDS, NOT_STATED)
+    fields |= {"input_data_types": "int32", "starting_weights_filename": model}
+    if backend == "local":
+        is_quantized = quantized not in (None, "none")
+        fields["weight_data_types"] = str(quantized) if is_quantized else "as in the checkpoint"
+        fields["weight_transformations"] = "quantization" if is_quantized else "none"
+        if model == entry.benchmark.model:
+            fields["retraining"] = "no"
+    return {name: entry.given.get(name, value) for name, value in fields.items()}
+
+
+def result_readme(entry: Entry, runs: Sequence[SavedRun]) -> str:
+    title = f"# {entry.benchmark.name} {runs[0].record.scenario} on {entry.system}"
+    return "\n\n".join([title, MARK, *(part for run in runs for part in _of_a_run(entry, run))])
+
+
+def _of_a_run(entry: Entry, run: SavedRun) -> Iterator[str]:
+    record = run.record
+    benchmark = entry.benchmark.name
+    if entry.definition:
+        benchmark = str(entry.paths.definition(benchmark).relative_to(entry.paths.folder))
+    command = ["loadgen-harness", "run", "--benchmark", benchmark]
+    command += ["--round", entry.paths.round.name, "--scenario", record.scenario]
+    command += ["--compliance" if record.compliance else "--mode", run.kind]
+    yield f"## {run.kind}: {record.status}"
+    notes = [f"- Cause: {text}" for text in record.reasons]
+    notes += [f"- Deviation: {text}" for text in record.deviations]
+    yield "\n".join(notes) or "It follows the benchmark's rules."
+    yield "To repeat it, give this command the backend, the data and the load below."
+    yield f"    {shlex.join(command)}"
+    settings = {"backend_name": record.backend, "model": record.model, **record.settings}
+    yield f"```json\n{json.dumps(settings | {'system': record.system}, indent=2)}\n```"
+
+
+def source_readme(entry: Entry) -> str:
+    return (
+        f"# {entry.benchmark.name}\n\n"
+        f"The harness is in `../{HARNESS_FOLDER}`. The README of each result has the settings and "
+        "the software versions of its runs."
+    )
+
+
+def documentation_readme() -> str:
+    return (
+        "# Documentation\n\n"
+        "The runs were made and packaged with loadgen-harness. Each accuracy log is truncated, and "
+        "the `accuracy.txt` beside it has the SHA-256 of the whole log, which the submitter keeps."
+    )
+
+
+def _packages(run: SavedRun) -> Mapping[str, str]:
+    packages = run.record.system.get("packages") or {}
+    return {name: str(version) for name, version in packages.items() if version}

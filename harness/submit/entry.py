@@ -1,0 +1,130 @@
+"""Who submits what, on which system: all of a submission but its runs."""
+
+import argparse
+import difflib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import ROUNDS, Benchmark
+from harness.errors import SetupError
+from harness.submit.flags import DIVISIONS
+from harness.submit.system_file import read_system_file
+from submission_checker.descriptions import (
+    SYSTEM_FIELDS,
+    SYSTEM_FIELDS_MAY_BE_EMPTY,
+    system_problems,
+)
+from submission_checker.findings import Findings
+from submission_checker.layout import ResultPaths, SubmitterPaths
+from submission_checker.scenarios import check_system_type
+
+NOT_STATED = "not stated"
+SOFTWARE_FIELDS = ("framework", "other_software_stack")
+"""The runs tell these."""
+
+_UNNAMED_SYSTEM, _UNNAMED_SUBMITTER = "system", "anonymous"
+_LONGEST_NAME = 200
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Entry:
+    benchmark: Benchmark
+    definition: Path | None
+    """The benchmark's file, unless it is bundled."""
+    paths: SubmitterPaths
+    system: str
+    file: Path | None
+    given: Mapping[str, Any]
+    seen: Mapping[str, str]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What the user gives beats what we see."""
+        fields = dict.fromkeys(SYSTEM_FIELDS_MAY_BE_EMPTY, "")
+        if self.file is None and not self.benchmark.official:
+            fields |= dict.fromkeys(SYSTEM_FIELDS, NOT_STATED)
+            fields |= {"status": "rdi", "number_of_nodes": "1", "accelerators_per_node": "0"}
+            for name in SOFTWARE_FIELDS:
+                del fields[name]
+        fields["system_type"] = "edge" if self.benchmark.edge else "datacenter"
+        ours = {"division": self.paths.division, "submitter": self.paths.name}
+        return {**fields, **self.seen, **self.given, **ours}
+
+    def result(self, scenario: str) -> ResultPaths:
+        return ResultPaths(self.paths, self.system, self.benchmark.name, scenario)
+
+    def problems(self) -> Iterator[str]:
+        """What the checker would find in the description."""
+        fields, where = self.fields, self.file or "a file for --system"
+        missing, findings = [], Findings()
+        for name, found, expected in system_problems(fields, self.paths.division, self.paths.name):
+            if name == "submitter":
+                yield "the submitter has no name. Give --submitter."
+            elif name in fields:
+                yield f"{where}: found {found}, expected {expected}."
+            elif name not in SOFTWARE_FIELDS:
+                missing.append(name)
+        if self.paths.division == "closed":
+            check_system_type(self.benchmark, self.paths.results, fields, findings)
+        for finding in findings.items:
+            yield f"{where}: found {finding.found}, expected {finding.expected}."
+        if missing:
+            template = json.dumps(dict.fromkeys(missing, ""), indent=2)
+            yield (
+                f"the system description lacks these fields. Fill them in, in {where}:\n{template}"
+                + "".join(_misspelt(missing, self.given))
+            )
+
+
+def make_entry(args: argparse.Namespace, benchmark: Benchmark, seen: Mapping[str, str]) -> Entry:
+    given = read_system_file(args.system) if args.system else {}
+    if benchmark.official and benchmark.round not in benchmark.rounds:
+        rounds = " or ".join(benchmark.rounds)
+        raise SetupError(f"{benchmark.name} is not in {benchmark.round}. Give --round {rounds}.")
+    submitter = str(args.submitter or given.get("submitter", "")).strip()
+    if not (submitter or benchmark.official):
+        submitter = _UNNAMED_SUBMITTER
+    system = args.system.stem if args.system else _UNNAMED_SYSTEM
+    for what, name in (
+        ("submitter", submitter),
+        ("--system file", system),
+        ("benchmark", benchmark.name),
+    ):
+        too_long = len(name.encode(errors="replace")) > _LONGEST_NAME
+        if name.startswith(".") or "/" in name or not name.isprintable() or too_long:
+            raise SetupError(f"the name of the {what}, {name!r}, cannot be a folder's. Change it.")
+    division, file = _division(args, benchmark, given), Path(args.benchmark)
+    return Entry(
+        benchmark=benchmark,
+        definition=file if not benchmark.official and file.is_file() else None,
+        paths=SubmitterPaths(args.output_dir, ROUNDS[benchmark.round], division, submitter),
+        system=system,
+        file=args.system,
+        given=given,
+        seen=seen,
+    )
+
+
+def _division(args: argparse.Namespace, benchmark: Benchmark, given: Mapping[str, Any]) -> str:
+    if not benchmark.official:
+        if args.division == "closed":
+            raise SetupError(
+                f"{benchmark.name} is not an MLPerf benchmark, so its division is open. "
+                "Leave out --division."
+            )
+        return "open"
+    division = args.division or str(given.get("division", "closed")).lower()
+    if division not in DIVISIONS:
+        raise SetupError(f"{args.system}: division must be closed or open, not {division!r}.")
+    return division
+
+
+def _misspelt(missing: Collection[str], given: Collection[str]) -> Iterator[str]:
+    known = (*SYSTEM_FIELDS, *SYSTEM_FIELDS_MAY_BE_EMPTY)
+    for name in given:
+        for close in difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.85):
+            if close in missing:
+                yield f"\nThe file has {name!r}. Did you mean {close!r}?"

@@ -1,0 +1,74 @@
+"""How long the runs of a submission will take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.load import Load
+from harness.submit.plan import PACED, Job
+from harness.submit.saved import SavedRun
+from harness.warmup import sized
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    requests: int
+    seconds: float
+    assumed_qps: float | None = None
+    """A Server rate that stands in for a speed that nothing has measured."""
+    is_floor: bool = False
+
+    def __str__(self) -> str:
+        if self.is_floor and not self.seconds:
+            return "at the backend's pace"
+        return f"{'at least' if self.is_floor else 'about'} {format_duration(self.seconds)}"
+
+
+def estimate(job: Job, jobs: Sequence[Job], finished: Sequence[SavedRun]) -> Estimate:
+    """At a rate that is set, or that a finished run reached, or else at the best guess."""
+    load, samples = job.settings.load, len(job.settings.data.rows)
+    load = load.for_samples(samples)
+    is_paced, known = job.settings.scenario in PACED, _known_qps(job, jobs, finished)
+    qps = load.qps if is_paced else known or _server_qps(job, jobs)
+    if qps is None:
+        requests = _requests(job, sized(load, 0))
+        return Estimate(requests, load.min_duration_s * (job.mode != "accuracy"), is_floor=True)
+    requests = _requests(job, load if load.target_qps else sized(load, qps))
+    return Estimate(requests, requests / qps, None if is_paced or known else qps)
+
+
+def total(estimates: Sequence[Estimate]) -> Estimate:
+    return Estimate(
+        sum(each.requests for each in estimates),
+        sum(each.seconds for each in estimates),
+        next((each.assumed_qps for each in estimates if each.assumed_qps), None),
+        any(each.is_floor for each in estimates),
+    )
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:,.1f} h"
+
+
+def _requests(job: Job, load: Load) -> int:
+    return load.planned_queries(job.mode, len(job.settings.data.rows))
+
+
+def _known_qps(job: Job, jobs: Sequence[Job], finished: Sequence[SavedRun]) -> float | None:
+    scenario = job.settings.scenario
+    measured = (run.record.requests_per_s for run in finished if run.record.scenario == scenario)
+    expected = (
+        each.settings.load.target_qps for each in jobs if each.settings.scenario == scenario
+    )
+    return next(filter(None, (*measured, *expected)), None)
+
+
+def _server_qps(job: Job, jobs: Sequence[Job]) -> float | None:
+    """Offline keeps up with any rate that Server can. One request at a time says nothing of it."""
+    if job.settings.scenario != "Offline":
+        return None
+    rates = [each.settings.load.target_qps for each in jobs if each.settings.scenario in PACED]
+    scenarios = job.settings.benchmark.scenarios
+    rates += [scenarios[name].target_qps for name in PACED if name in scenarios]
+    return next(filter(None, rates), None)
