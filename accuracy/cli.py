@@ -8,12 +8,24 @@ from accuracy.arguments import name, path, whole
 from accuracy.errors import ScoringError
 from accuracy.log import DTYPES
 from accuracy.scorer import ScoringOptions
-from benchmarks import DEFAULT_BENCHMARK, ROUNDS, BenchmarkError, load_benchmark
-from dataset import DatasetError, iter_rows, resolve_dataset
+from benchmarks import ROUNDS, BenchmarkError
+from dataset import DatasetError
 
+_EXAMPLES = """\
+examples:
+  python -m accuracy runs/qwen
+  python -m accuracy --mlperf-accuracy-file mlperf_log_accuracy.json --dataset-file cnn_eval.json
+  python -m accuracy --responses in.jsonl --output out.jsonl"""
+
+# Flags of MLPerf's scripts, so that their command lines carry over.
+_WITHOUT_EFFECT = {
+    "verbose": "--verbose has no effect: --output-dir keeps each sample's verdict",
+    "output_file": "--output-file has no effect: --output-dir keeps each sample's verdict",
+    "n_workers": "the number of workers is not used: scoring takes every core",
+}
 _ONLY_FOR_A_LOG = (
     *("dataset_file", "benchmark", "round", "scorer", "tokenizer", "reference_column"),
-    *("samples", "max_new_tokens", "dtype", "output_dir"),
+    *("samples", "max_new_tokens", "dtype", "output_dir", "prompt_column", *_WITHOUT_EFFECT),
 )
 
 
@@ -38,9 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the folder of an accuracy run, or of a run with --mode both",
     )
     add = parser.add_argument_group("or another harness's log").add_argument
-    add("--mlperf-accuracy-file", "--mlperf-log", "--mlperf-log-file", type=path, metavar="FILE")
+    add(
+        *("--mlperf-accuracy-file", "--mlperf-log", "--mlperf-log-file", "--input-file"),
+        type=path,
+        metavar="FILE",
+    )
     add("--dataset-file", "--reference-data", type=name, metavar="FILE", help="what was run")
-    add("--benchmark", type=name, metavar="NAME|FILE.toml", help=f"default: {DEFAULT_BENCHMARK}")
+    add("--benchmark", type=name, metavar="NAME|FILE.toml", help="default: by the data's name")
     add("--round", choices=ROUNDS, help="default: the newest")
     add("--scorer", type=name, metavar="NAME", help="a task for every row, such as math500")
     add(
@@ -49,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME|DIR",
         help="default: that of the benchmark's model",
     )
+    add("--prompt-column", type=name, metavar="NAME")
     add("--reference-column", type=name, metavar="NAME")
     add(
         "--samples", "--total-sample-count", type=whole(1), metavar="N", help="only the first N ran"
@@ -56,6 +73,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=whole(1), metavar="N", help="the run's limit, to count cut-offs")
     add("--dtype", choices=DTYPES, help="of the token ids (default: detected)")
     add("--output-dir", type=path, metavar="DIR", help="write accuracy.txt and each verdict here")
+    add("--verbose", action="store_true", default=None, help=argparse.SUPPRESS)
+    add("--output-file", "--save-outputs", help=argparse.SUPPRESS)
+    add("--n_workers", "--num-lcb-workers", help=argparse.SUPPRESS)
     add = parser.add_argument_group("or responses as text").add_argument
     add("--responses", type=path, metavar="IN.jsonl", help="rows of task, response and reference")
     add("--output", type=path, metavar="OUT.jsonl", help="the same rows with their verdicts")
@@ -102,47 +122,20 @@ def _score_responses(args: argparse.Namespace) -> int:
 
 
 def _score_log(args: argparse.Namespace) -> int:
-    from accuracy.any_log import score_log
-    from accuracy.formats import format_official, format_score
-    from accuracy.questions import questions_of
-    from accuracy.saving import save_score
-    from accuracy.score import Bounds
+    from accuracy import log_command
 
-    benchmark = load_benchmark(args.benchmark or DEFAULT_BENCHMARK, args.round).for_accuracy()
-    rows = iter_rows(
-        resolve_dataset(args.dataset_file),
-        limit=args.samples,
-        prompt_column=benchmark.columns.prompt + benchmark.columns.input_ids or None,
-        reference_column=args.reference_column or benchmark.columns.reference or None,
-    )
-    scorer = args.scorer or benchmark.accuracy.scorer
-    questions = questions_of(rows, scorer, scoring_options(args))
-    is_whole = len(questions) == benchmark.samples and scorer == benchmark.accuracy.scorer
-    score = score_log(
-        args.mlperf_accuracy_file,
-        questions,
-        tokenizer=args.tokenizer or benchmark.model,
-        scorer=scorer,
-        bounds=Bounds(benchmark.accuracy_targets, benchmark.accuracy_ceilings)
-        if is_whole
-        else None,
-        dtype=args.dtype,
-        max_new_tokens=args.max_new_tokens or benchmark.max_new_tokens,
-    )
-    print(format_score(score))
-    if not is_whole:
-        print(f"  The targets are for {benchmark.name}'s own {benchmark.samples:,} samples")
-    if not args.output_dir:
-        print("  Add --output-dir for accuracy.txt and each sample's verdict")
-    print(format_official(score), end="")
-    if args.output_dir:
-        save_score(score, args.output_dir, official=score.answered == score.samples)
-    return 1 if score.problems else 0
+    for flag, reason in _WITHOUT_EFFECT.items():
+        if getattr(args, flag):
+            print(f"warning: {reason}", file=sys.stderr)
+    return log_command.run(args, scoring_options(args))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m accuracy", description="Score replies by MLPerf's rules."
+        prog="python -m accuracy",
+        description="Score replies by MLPerf's rules.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add_arguments(parser)
     try:

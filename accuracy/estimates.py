@@ -24,7 +24,7 @@ def estimate(values: Sequence[float], weights: Sequence[float], *, binary: bool)
     if count < _FEWEST_FOR_A_SPREAD:
         return Estimate(mean, len(values), None)
     variance = fmean([(value - mean) ** 2 for value in values], weights)
-    margin = _student(count - 1) * math.sqrt(variance / (count - 1))
+    margin = student(count - 1) * math.sqrt(variance / (count - 1))
     return Estimate(mean, len(values), (max(mean - margin, 0.0), min(mean + margin, 100.0)))
 
 
@@ -35,6 +35,6 @@ def _wilson(share: float, count: float) -> tuple[float, float]:
     return max((centre - margin) * scale, 0.0), min((centre + margin) * scale, 100.0)
 
 
-def _student(freedom: float) -> float:
+def student(freedom: float) -> float:
     """The 97.5th percentile of Student's t, by the Cornish-Fisher series."""
     return _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3

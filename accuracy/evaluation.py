@@ -8,12 +8,14 @@ from tqdm import tqdm
 
 from accuracy.errors import ScoringError
 from accuracy.formats import some_of
+from accuracy.harmony import has_final_channel
 from accuracy.metrics import Outcome, estimates, measure
 from accuracy.pool import CPU_LIMIT_S, judge_all
 from accuracy.replies import Reply
 from accuracy.score import Bounds, Score
 from accuracy.scorer import Question
 from accuracy.scripts import Script
+from accuracy.tasks import scorers
 from accuracy.worker import Job
 
 _NO_SUBSET = "(none)"
@@ -24,6 +26,7 @@ class _Tally:
     entries: Counter[int] = field(default_factory=Counter)
     empty: set[int] = field(default_factory=set)
     with_unknown_ids: set[int] = field(default_factory=set)
+    without_final_channel: set[int] = field(default_factory=set)
 
 
 def evaluate(
@@ -86,6 +89,8 @@ def _jobs(
             tally.empty.add(reply.sample)
         if reply.has_unknown_ids:
             tally.with_unknown_ids.add(reply.sample)
+        if script.keeps_special_tokens and not has_final_channel(reply.text):
+            tally.without_final_channel.add(reply.sample)
         question = questions[reply.sample]
         wants_length = script.prints("gen_len") and script.gen_len_task in (None, question.task)
         yield replace(reply, text=""), Job(reply.text, question, wants_length)
@@ -120,10 +125,20 @@ def _notes(outcomes: Sequence[Outcome], tally: _Tally) -> Iterator[str]:
     left_out = sum(item.verdict.correct is None and not item.verdict.scores for item in outcomes)
     if left_out > unscored:
         yield f"Left out of the score by the official rules: {left_out - unscored:,}"
+    hopeless = {outcome.sample for outcome in outcomes if _lacks_reference(outcome.question)}
+    yield from _name_samples(hopeless, "no reference, which drags the score down")
+    yield from _name_samples(
+        tally.without_final_channel, "no final channel, so that any reasoning is read as the answer"
+    )
     slow = {outcome.sample for outcome in outcomes if outcome.timed_out}
     yield from _name_samples(slow, f"a reply that took over {CPU_LIMIT_S:g} s to judge: wrong")
     yield from _name_samples(tally.empty, "a reply of no tokens")
     yield from _name_samples(tally.with_unknown_ids, "ids that this tokenizer does not have")
+
+
+def _lacks_reference(question: Question) -> bool:
+    needs_one = question.task != "text" and not scorers()[question.task].runs_code
+    return needs_one and question.reference is None
 
 
 def _name_samples(indices: Collection[int], fault: str) -> list[str]:

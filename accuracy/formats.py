@@ -90,7 +90,8 @@ def _subsets(score: Score) -> Iterator[str]:
 
 
 def _caveats(score: Score) -> Iterator[str]:
-    yield f"Cut off by the length limit: {score.cut_off:,}"
+    cut_off = f"{score.cut_off:,}" if score.knows_cut_offs else "not known without --max-new-tokens"
+    yield f"Cut off by the length limit: {cut_off}"
     if faults := score.faults:
         count = sum(map(len, faults.values()))
         yield f"Misjudged by known faults of the official rules, which the score keeps: {count:,}"

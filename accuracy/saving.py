@@ -21,7 +21,7 @@ def save_score(score: Score, folder: Path, *, official: bool) -> None:
         "format": FORMAT,
         "samples": score.samples,
         "answered": score.answered,
-        "cut_off": score.cut_off,
+        "cut_off": score.cut_off if score.knows_cut_offs else None,
         "metrics": score.metrics,
         **asdict(score.bounds),
         "totals": score.totals,

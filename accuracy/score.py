@@ -44,6 +44,8 @@ class Score:
     outcomes: list[Outcome]
     """In the order of the samples."""
     script: Script
+    knows_cut_offs: bool = True
+    """A log does not say why a reply ended, so it takes the run's limit to tell."""
 
     @property
     def answered(self) -> int:

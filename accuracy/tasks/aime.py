@@ -16,6 +16,8 @@ def _judge(reply: str, question: Question) -> Verdict:
     meant = _extract(reply, _STATED_IN_A_SENTENCE)
     misjudged = (meant is not None and meant == expected) != correct
     fault = "a number with a full stop after it is not read" if misjudged else None
+    if answer is not None and re.fullmatch(rf"\s*0*{answer}\.0*\s*", question.reference or ""):
+        fault = "a reference with a decimal point matches nothing"
     return Verdict(extracted=answer, correct=correct, fault=fault)
 
 

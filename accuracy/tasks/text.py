@@ -6,8 +6,7 @@ from accuracy.scorer import Question, Scorer, Verdict
 
 
 def _judge_summary(reply: str, question: Question) -> Verdict:
-    references = question.extra.get("references") or [question.reference or ""]
-    candidates = (rouge(reply, str(reference)) for reference in references)
+    candidates = (rouge(reply, reference) for reference in _references(question))
     return Verdict(scores=max(candidates, key=lambda scores: scores["rouge1"]))
 
 
@@ -17,8 +16,16 @@ def _judge_text(reply: str, question: Question) -> Verdict:
     if phrase is not None:
         correct = contains_phrase(reply, str(phrase))
     elif reference is not None:
-        correct = is_same_answer(reply, reference)
-    return Verdict(correct=correct, scores={} if reference is None else rouge(reply, reference))
+        correct = any(is_same_answer(reply, each) for each in _references(question))
+    scores = {} if reference is None else _judge_summary(reply, question).scores
+    return Verdict(correct=correct, scores=scores)
+
+
+def _references(question: Question) -> list[str]:
+    match question.extra.get("references"):
+        case [_, *_] as several:
+            return list(map(str, several))
+    return [question.reference or ""]
 
 
 SCORERS = (

@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell stays the text that was typed."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\uffff"
 _LINES_ABOVE_HEADER = 30
 _FENCE = "```"
+_NAME = re.compile(r"([\w.-]+( [\w.-]+){0,3})?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,10 @@ class Header:
     def width(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
+    @property
+    def is_names(self) -> bool:
+        return all(_NAME.fullmatch(cell) for cell in self.cells)
+
     def names_any(self, columns: Collection[str]) -> bool:
         return any(fold(cell) in columns for cell in self.cells)
 
@@ -40,11 +46,18 @@ def find_header(text: Text, groups: Sequence[Collection[str]]) -> Header | None:
     known = set().union(*groups)
     lines = [_as_header(*line, known) for line in islice(filled, _LINES_ABOVE_HEADER + 1)]
     for columns in groups:
-        for header, below in zip(lines, [*lines[1:], None], strict=False):
+        for at, (header, below) in enumerate(zip(lines, [*lines[1:], None], strict=False)):
             is_title = header.width == 1 and below and below.width > 1 and below.names_any(columns)
-            if header.names_any(columns) and not is_title:
+            if header.names_any(columns) and not is_title and not _is_data(header, lines[:at]):
                 return header
     return max(lines, key=lambda header: header.width, default=None)
+
+
+def _is_data(line: Header, above: Sequence[Header]) -> bool:
+    """A row such as `Why is it so?,question`, under a header whose names we do not know."""
+    return not line.is_names and any(
+        other.is_names and other.width >= line.width for other in above
+    )
 
 
 def _as_header(number: int, line: str, columns: Collection[str]) -> Header:

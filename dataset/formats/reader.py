@@ -93,9 +93,8 @@ def _read_text(text: Text, suffix: str, columns: Collection[str]) -> Records:
 
 def _is_plainly_a_header(header: Header, columns: set[str]) -> bool:
     """Spreadsheets save tables as .txt too, but a sentence with a comma in it is no header."""
-    are_names = all(re.fullmatch(r"([\w.-]+( [\w.-]+){0,3})?", cell) for cell in header.cells)
     is_table = header.width > 1 and (header.delimiter == "\t" or not header.is_spaced)
-    return header.names_any(columns) and are_names and is_table
+    return header.names_any(columns) and header.is_names and is_table
 
 
 class _Bounded(io.RawIOBase):

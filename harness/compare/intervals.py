@@ -2,14 +2,15 @@
 
 Requests that overlap in time are not independent: one stall delays many. So each run is cut into
 stretches, which are the units. The nth stretches of the two runs are paired, which cancels what
-the runs share, such as a burst of arrivals or a slow start.
+the runs share, such as a burst of arrivals or a slow start. A queue or a busy neighbour can outlast
+a stretch, so the interval widens as far as each stretch resembles the one before.
 """
 
 import math
 
 import numpy as np
 
-from accuracy.estimates import _student as student
+from accuracy.estimates import student
 from harness.report.requests import Column, Requests
 
 Interval = tuple[float, float]
@@ -20,16 +21,18 @@ _STRETCHES = 20
 _SHARES_OF_TOKENS = 10
 _RESAMPLES = 1000
 _GRID = 2000
+_MOST_MEMORY = 0.9
 
 
-def of_sums(top: Column, bottom: Column) -> Interval | None:
-    """Of sum(top) / sum(bottom), for independent pairs, by the delta method."""
-    count, total = len(top), float(bottom.sum())
+def of_scores(own: Column, base: Column, ratio: float, *, binary: bool) -> Interval | None:
+    """From each question's points in the two runs, by the delta method."""
+    count, total = len(own), float(base.sum())
     if count < _FEWEST or total <= 0:
         return None
-    ratio = float(top.sum()) / total
-    error = float(np.std(top - ratio * bottom, ddof=1)) * math.sqrt(count) / total
-    margin = student(count - 1) * error
+    squares = float(np.sum((own - own.sum() / total * base) ** 2)) * count / (count - 1)
+    if binary:  # One more question won and one lost, or a few flips would look certain.
+        squares += 2 * 100.0**2
+    margin = student(count - 1) * math.sqrt(squares) / total
     return max(ratio - margin, 0.0), ratio + margin
 
 
@@ -39,14 +42,8 @@ def of_throughput(run: Requests, base: Requests, ratio: float) -> Interval | Non
     if count < _FEWEST:
         return None
     own, other = _stretch_times(run, count), _stretch_times(base, count)
-    return around(ratio, of_sums(other, own))
-
-
-def around(ratio: float, interval: Interval | None) -> Interval | None:
-    """An interval of the same relative width, for a ratio whose figures are defined otherwise."""
-    if interval is None or not (centre := sum(interval) / 2):
-        return interval
-    return ratio * interval[0] / centre, ratio * interval[1] / centre
+    differences = own / own.mean() - other / other.mean()
+    return _around(ratio, _error_of_mean(differences), differences)
 
 
 def of_percentile(run: Column, base: Column, share: float, ratio: float) -> Interval | None:
@@ -56,12 +53,28 @@ def of_percentile(run: Column, base: Column, share: float, ratio: float) -> Inte
         return None
     count = min(_STRETCHES, least)
     draws = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES)
-    weights = np.vstack([np.ones(count), draws])  # The first row is the run as it was.
+    # The run as it was, then each stretch alone, then the resamples.
+    weights = np.vstack([np.ones(count), np.eye(count), draws])
     own, other = _percentiles(run, share, weights), _percentiles(base, share, weights)
     if min(own.min(), other.min()) <= 0:
         return None
-    logs = np.log(own / other)
-    margin = student(count - 1) * math.sqrt(np.mean((logs[1:] - logs[0]) ** 2))
+    whole, alone, resampled = np.split(np.log(own / other), [1, 1 + count])
+    # While a queue grows, every resample finds the percentile in the same few stretches.
+    error = max(math.sqrt(np.mean((resampled - whole) ** 2)), _error_of_mean(alone))
+    return _around(ratio, error, alone)
+
+
+def _error_of_mean(values: Column) -> float:
+    return float(np.std(values, ddof=1)) / math.sqrt(len(values))
+
+
+def _around(ratio: float, error: float, stretches: Column) -> Interval:
+    """`error` is that of the ratio's logarithm, were the stretches independent."""
+    count, offsets = len(stretches), stretches - stretches.mean()
+    memory = float(offsets[1:] @ offsets[:-1] / (offsets @ offsets or 1))
+    memory += (1 + 4 * memory) / count  # A short series understates its own.
+    memory = min(max(memory, 0.0), _MOST_MEMORY)
+    margin = student(count - 1) * error * math.sqrt((1 + memory) / (1 - memory))
     return ratio * math.exp(-margin), ratio * math.exp(margin)
 
 

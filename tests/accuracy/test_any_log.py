@@ -23,13 +23,15 @@ def tokenizer():
 def score(tmp_path, tokenizer, monkeypatch):
     """Each case is a row and its reply, which is logged as 10 tokens."""
     monkeypatch.setattr("accuracy.any_log.load_tokenizer", lambda _: tokenizer)
+    monkeypatch.chdir(tmp_path)
+    eos = tokenizer.eos_token_id
 
-    def score(benchmark, cases, *flags, order=None, code="i", padding=tokenizer.eos_token_id):
+    def score(benchmark, cases, *flags, order=None, code="i", padding=eos, data="data.jsonl"):
         rows = (
             json.dumps({"input": "?", "text_input": "?", "tok_input": [1]} | row)
             for row, _ in cases
         )
-        (tmp_path / "data.jsonl").write_text("\n".join(rows))
+        (tmp_path / data).write_text("\n".join(rows))
         replies = [(tokenizer.encode(reply) + [padding] * 10)[:10] for _, reply in cases]
         log = [
             {"qsl_idx": index, "data": struct.pack(f"<10{code}", *replies[index]).hex()}
@@ -37,7 +39,7 @@ def score(tmp_path, tokenizer, monkeypatch):
         ]
         (tmp_path / "log.json").write_text(json.dumps(log))
         files = ["--mlperf-accuracy-file", tmp_path / "log.json", "--output-dir", tmp_path]
-        files += ["--dataset-file", tmp_path / "data.jsonl", "--benchmark", benchmark]
+        files += ["--dataset-file", data, *(["--benchmark", benchmark] if benchmark else [])]
         return main([*map(str, files), *flags])
 
     return score
@@ -148,5 +150,41 @@ def test_missing_and_repeated_samples(score, tmp_path, capsys, benchmark, count,
 def test_a_wrong_dtype_or_tokenizer_is_noticed(score, capsys):
     assert score("llama3.1-8b", [SUMMARY], "--dtype", "int32", code="q") == 2
     assert "holds int64 ids, not int32" in capsys.readouterr().err
-    score("llama3.1-8b", [SUMMARY], padding=128_009)
-    assert "ids that this tokenizer does not have" in capsys.readouterr().out
+    assert score("llama3.1-8b", [SUMMARY], padding=128_009) == 2
+    assert "1 of 1 replies have ids that the tokenizer" in capsys.readouterr().err
+    score("llama3.1-8b", [SUMMARY, (SUMMARY[0], "cats " * 10)], padding=128_009)
+    assert "1 sample has ids that this tokenizer does not have" in capsys.readouterr().out
+
+
+def test_an_official_command_line_names_its_benchmark_by_the_data_file(score, capsys):
+    flags = ["--verbose", "--input-file", "log.json", "--num-lcb-workers", "2"]
+    assert score(None, [SUMMARY], *flags, data="cnn_eval.json") == 0
+    printed, warnings = capsys.readouterr()
+    assert "meta-llama/Llama-3.1-8B-Instruct" in printed and "'rouge1': '66.6667'" in printed
+    assert warnings.count("warning: ") == 2
+
+
+def test_other_data_is_not_held_to_the_default_benchmark(score, capsys):
+    assert score(None, [SUMMARY] * load_benchmark(DEFAULT_BENCHMARK).samples) == 0
+    printed = capsys.readouterr().out
+    assert "no target applies" in printed and "length limit: not known" in printed
+
+
+def test_only_the_rows_that_a_benchmark_uses_need_replies(score, tmp_path, capsys):
+    (tmp_path / "mine.toml").write_text(
+        'format = 1\nextends = "llama3.1-8b"\ndataset = "data.jsonl"\nsamples = 1'
+    )
+    score(tmp_path / "mine.toml", [SUMMARY] * 2, order=[0])
+    assert "FAIL (1 of 1 samples answered)" in capsys.readouterr().out
+
+
+def test_a_file_without_the_benchmarks_columns_is_read_by_the_usual_names(score, capsys):
+    assert score("llama3.1-8b", [({"reference": "cats eat rice"}, "Cats eat fish")]) == 0
+    assert "'rouge1': '66.6667'" in capsys.readouterr().out
+
+
+def test_what_drags_a_score_down_unfairly_is_named(score, capsys):
+    cases = [case("gpqa", reference, "A", "ground_truth") for reference in ("A", None)]
+    score("gpt-oss-120b", cases)
+    printed = capsys.readouterr().out
+    assert "1 sample has no reference" in printed and "2 samples have no final channel" in printed

@@ -85,6 +85,7 @@ def test_an_answer_is_not_run_as_python(tmp_path, text):
         ("aime", r"Answer: 1, so \boxed{ 7 }", "007", 7, True, False),
         ("aime", r"\boxed{7} \boxed{1000}", "7", None, False, False),
         ("aime", "Answer: 42.", "42", None, False, True),
+        ("aime", "Answer: 42", "42.0", 42, False, True),
         ("gsm8k", "The answer is $1,250.0 or 3\nQ: The answer is 4", "1250", "1250.0", True, False),
         ("gsm8k", "So 2 and 1250", "1,250", "1250", False, True),
     ],
@@ -112,6 +113,11 @@ def test_long_context(task, reply, reference, score, misjudged):
 
 def test_the_nearest_of_several_summaries_counts():
     assert judge("rouge", "a b", "c d", references=["c d", "a b"]).scores["rouge2"] == 1
+
+
+def test_any_of_several_answers_is_right():
+    verdict = judge("text", "the Broncos", "Denver", references=["Denver", "The Broncos"])
+    assert (verdict.correct, verdict.scores["rouge1"]) == (True, 1)
 
 
 PIECES = [r"\boxed{", r"\frac", r"\sqrt", r"\text{ ", "Answer: ", *"{}()[]^,.-=/ 12xA\n\\"]

@@ -101,6 +101,7 @@ def test_a_pipe():
         ("a.csv", "prompt,answer\na,b\n,c", ":3: `prompt` is empty"),
         ("a.csv", "\nprompt,prompt\na,b", ":2: has the column 'prompt' twice"),
         ("a.csv", "Why?,Because\nHow?,So", ":2: has no `prompt`.*add a header line"),
+        ("a.csv", "Frage,Art\nWhy?,question\nSay hi,order", ":2: has no `prompt`.*Frage"),
         ("a.csv", b"prompt\na\ncaf\xe9", ":3: is not UTF-8"),
         ("a.csv", "prompt\nab\0", ":2: holds a NUL"),
         ("a.csv", "prompt\n", ": has no rows"),
