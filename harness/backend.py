@@ -5,7 +5,7 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from accuracy.arguments import name, whole
 from backends import Backend, BackendOptions
@@ -37,6 +37,7 @@ def add_backend_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="a server, with or without /v1; repeat it for a fleet. The key is OPENAI_API_KEY",
     )
+    add("--api-key", type=_refuse_key, help=argparse.SUPPRESS)
     add("--api-model-name", type=name, metavar="NAME", help=argparse.SUPPRESS)
     add(
         "--api",
@@ -65,7 +66,11 @@ def add_backend_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="processes that read the streams; 0 is none (default: added as the load needs them)",
     )
-    add("--resume", action="store_true", help="go on with the accuracy run in --output-dir")
+    add(
+        "--resume",
+        action="store_true",
+        help="go on with the unfinished accuracy run, search or sweep in --output-dir",
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,9 +88,7 @@ class Serving:
 def resolve_serving(args: argparse.Namespace) -> Serving:
     urls = tuple(args.url or ())
     if not urls and args.launch:
-        if not (port := re.search(r"--port[= ]+(\d+)", args.launch)):
-            raise SetupError("--launch needs --url, or a --port in its command, to find the server")
-        urls = (f"http://127.0.0.1:{port[1]}",)
+        urls = (_launched_url(args.launch),)
     if not urls and args.backend == "openai" and (base := os.environ.get("OPENAI_BASE_URL")):
         urls = (base,)
     if not urls and args.backend in DIALECTS:
@@ -126,6 +129,22 @@ def make_backend(args: argparse.Namespace, model: str) -> Backend:
         hold_s=min(_LONGEST_HOLD_S, args.stall_timeout / 4),
         say=say,
     )
+
+
+def _launched_url(command: str) -> str:
+    if not (port := re.search(r"""--port[= ]+["']?(\d+)""", command)):
+        raise SetupError("--launch needs --url, or a --port in its command, to find the server")
+    found = re.search(r"""--host[= ]+["']?([^\s"';]+)""", command)
+    host = found[1] if found else "0.0.0.0"
+    if not re.fullmatch(r"[\w.:-]+", host):
+        raise SetupError("--launch needs --url, since only the shell knows its command's --host")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port[1]}"
+
+
+def _refuse_key(text: str) -> NoReturn:
+    """Other tools have this flag, and the message for an unknown one would show the key."""
+    raise argparse.ArgumentTypeError("a command line is no place for a key; set OPENAI_API_KEY")
 
 
 def _given(args: argparse.Namespace, options: tuple[str, ...]) -> list[str]:

@@ -15,7 +15,11 @@ _TEXTS = {
     "cached": "the server took prompt tokens from its prefix cache; switch that off",
     "ignored_eos": "the server stopped early, though it was asked to ignore end-of-sequence",
     "cut": "the server cut the reply short of the length asked for; its context may be too small",
-    "whole": "the reply came in one piece, so TTFT is its whole time and TPOT is 0; "
+    "unstopped": "the server gave no ids, so the reply could not be ended at the benchmark's stop "
+    "sequence",
+    "miscounted": "the server's count of output tokens, which the figures use, is far from that of "
+    "the reply that it sent",
+    "whole": "the reply came in one piece, so TTFT is its whole time and TPOT is about 0; "
     "a proxy may be buffering it",
     "unseen": "the server counts reasoning tokens that it did not stream, so TTFT is too long "
     "and TPOT too short",
@@ -26,6 +30,9 @@ _TEXTS = {
 }
 _SPELLINGS_CHECKED = 4
 _LONG_REPLY = 16
+_INSTANT_TPOT_S = 50e-6
+"""No server is this fast, and reading a reply that has all arrived is faster."""
+_FAR = 1.5
 _LAG_FLOOR_MS = 5.0
 _NOTABLE = 0.1
 
@@ -71,12 +78,23 @@ def _oddities(request: Request, reply: Reply) -> Iterator[tuple[str, str]]:
             yield "ignored_eos", f"{reply.output_tokens} tokens of {asked}"
         if reply.finish_reason == "length" and is_exact:
             yield "cut", f"{reply.output_tokens} tokens of {asked}"
-    if reply.output_tokens >= _LONG_REPLY and reply.done_at == reply.first_token_at:
+    if request.stop_sequence and (reply.retokenized or not reply.token_ids):
+        yield "unstopped", ""
+    if _came_whole(reply):
         yield "whole", f"{reply.output_tokens} tokens"
+    fewer, more = sorted((reply.output_tokens, len(reply.token_ids)))
     if usage.reasoning_tokens and not reply.reasoning and "</think>" not in reply.text:
         yield "unseen", f"{usage.reasoning_tokens} tokens"
+    elif fewer and more >= _LONG_REPLY and more > _FAR * fewer:
+        yield "miscounted", f"{reply.output_tokens} tokens, not {len(reply.token_ids)}"
     if reply.retokenized:
         yield "retokenized" if is_exact else "recounted", ""
+
+
+def _came_whole(reply: Reply) -> bool:
+    assert reply.done_at is not None and reply.first_token_at is not None
+    tpot_s = (reply.done_at - reply.first_token_at) / reply.output_tokens
+    return bool(reply.endpoint) and reply.output_tokens >= _LONG_REPLY and tpot_s < _INSTANT_TPOT_S
 
 
 def bottlenecks(

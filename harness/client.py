@@ -12,6 +12,8 @@ from harness.tasks import guarded
 
 Guard = Callable[[], Coroutine[Any, Any, NoReturn]]
 
+_LONGEST_TOKEN = 256
+"""In characters. It ends an endless reply from a server that gives no ids."""
 _MOST_STRIKES = 3
 """With no good reply between them, a stall is a strike, and one with no token before it is two."""
 
@@ -112,7 +114,8 @@ class Client:
 
 
 def _check_length(request: Request, reply: Reply) -> None:
-    if reply.output_tokens > request.max_new_tokens:
+    at_least = (len(reply.text) + len(reply.reasoning)) // _LONGEST_TOKEN
+    if (reply.output_tokens or at_least) > request.max_new_tokens:
         raise RequestError(f"the reply ran past {request.max_new_tokens} new tokens")
 
 

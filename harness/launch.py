@@ -16,11 +16,13 @@ from backends import BackendError
 from backends.child import child_environment
 from backends.http.address import parse_address
 from backends.http.endpoint import Endpoint, Unreachable
-from backends.http.secrets import is_secret_name, redact
+from backends.http.secrets import HIDDEN, is_secret_name, redact
 from harness.console import say
 from harness.errors import SetupError
 
 _SETTING = re.compile(r"""([\w-]+)(?=(?:=|\s+)["']?([^\s"']+))""")
+_PASSWORD_IN_URL = re.compile(r"://[^\s/@:]*:([^\s/@]+)@")
+_KEY_OF_ANY_LENGTH = re.compile(r"""(api[-_]key(?:=|\s+)["']?)[^\s"'$-][^\s"']*""", re.IGNORECASE)
 _LINES_SHOWN = 15
 
 
@@ -46,10 +48,11 @@ class LaunchedServer:
 async def launch(command: str, urls: Sequence[str], log: Path) -> AsyncIterator[LaunchedServer]:
     for url in urls:
         endpoint = Endpoint(parse_address(url, {}))
+        nobody = (502, 503, 504) if endpoint.address.proxy else (502, 504)
         with suppress(Unreachable):
-            if (await endpoint.fetch("/v1/models", timeout_s=2)).status not in (502, 504):
+            if (await endpoint.fetch("/v1/models", timeout_s=2)).status not in nobody:
                 raise SetupError(
-                    f"something already answers at {endpoint.address.url}, and it would be "
+                    f"something already answers at {endpoint.address.route}, and it would be "
                     "measured in place of --launch's server. Stop it, or choose another port."
                 )
     log.touch()
@@ -73,9 +76,10 @@ async def launch(command: str, urls: Sequence[str], log: Path) -> AsyncIterator[
 
 def shown(command: str) -> str:
     """The command, for the run's record."""
-    return redact(command, _secrets(command))
+    return _KEY_OF_ANY_LENGTH.sub(rf"\1{HIDDEN}", redact(command, _secrets(command)))
 
 
 def _secrets(command: str) -> list[str]:
     settings = [*_SETTING.findall(command), *os.environ.items()]
-    return [value for name, value in settings if is_secret_name(name) and value[:2] != "--"]
+    named = [value for name, value in settings if is_secret_name(name) and value[:2] != "--"]
+    return named + _PASSWORD_IN_URL.findall(" ".join([command, *os.environ.values()]))

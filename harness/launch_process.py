@@ -43,6 +43,8 @@ def stop(server: "subprocess.Popen[str]") -> None:
         deadline = time.monotonic() + _GRACE_S
         while any(map(_is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.02)
+    with suppress(OSError):  # Whatever they started as they stopped.
+        os.killpg(server.pid, signal.SIGKILL)
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -62,7 +62,8 @@ class Transcriber:
         if tokenizer is not None:
             self._special = set(tokenizer.all_special_ids)
             self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-            if len(marker := self._encode(_END_OF_THOUGHT)) == 1:
+            marker = self._encode(_END_OF_THOUGHT)
+            if len(marker) == 1 and tokenizer.decode(marker) == _END_OF_THOUGHT:
                 self._end_of_thought = marker
 
     def first_ids(self, reply: Reply) -> list[int]:

@@ -3,7 +3,7 @@
 import os
 import re
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -33,6 +33,11 @@ class Address:
     """The request that asks the proxy for one."""
     secrets: tuple[str, ...] = field(repr=False)
 
+    @property
+    def route(self) -> str:
+        """For messages: what answers, or does not, may be the proxy."""
+        return self.url + (" through the proxy {}:{}".format(*self.proxy) if self.proxy else "")
+
     def request(self, path: str, body: bytes | None = None) -> bytes:
         """A POST, or a GET if there is no body."""
         target = self.prefix + (path if self.versioned else path.removeprefix("/v1")) + self.query
@@ -42,7 +47,7 @@ class Address:
         return layout % (target.encode(), self.headers, len(body), body)
 
 
-def parse_address(url: str, headers: Mapping[str, str]) -> Address:
+def parse_address(url: str, headers: Mapping[str, str], secrets: Iterable[str] = ()) -> Address:
     """Takes the key from OPENAI_API_KEY, and the proxy from the usual variables."""
     parts, host, port = _split(url, "--url", "http://127.0.0.1:8000")
     tls, bracketed = parts.scheme == "https", f"[{host}]" if ":" in host else host
@@ -82,10 +87,16 @@ def parse_address(url: str, headers: Mapping[str, str]) -> Address:
         % (far_end.encode(), _lines({"host": far_end} | for_proxy)),
         secrets=(
             key,
-            unquote(parts.password or ""),
-            *(value.rpartition(" ")[2] for name, value in named if is_secret_name(name)),
+            *secrets,
+            unquote(parts.password or parts.username or ""),
+            *(word for name, value in named if is_secret_name(name) for word in _words(value)),
         ),
     )
+
+
+def _words(credentials: str) -> list[str]:
+    """Without their scheme. A cookie has several."""
+    return re.sub(r"^[A-Za-z]+ +", "", credentials).replace(";", " ").split()
 
 
 def _split(

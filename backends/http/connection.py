@@ -76,7 +76,7 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserCallbackError as error:
             self._break(f"the response cannot be read: {error.__context__!r}")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._break(f"the response is not valid HTTP ({error}): {data[:60]!r}")
+            self._break(f"the response is not valid HTTP ({error})")
 
     def eof_received(self) -> None:
         framed = "content-length" in self._headers or "transfer-encoding" in self._headers

@@ -14,31 +14,34 @@ from backends.http.events import error_text, shorten
 
 LOADING_TIMEOUT_S = 3600.0
 _SILENT_TIMEOUT_S = 5.0
+_LAPSE_S = 30.0
+"""For this long, a server that was loading may stop saying so before it counts as dead."""
 _POLL_S = 0.2
 _MODELS_NAMED = 8
 
 
 async def wait_until_ready(
-    endpoint: Endpoint, timeout_s: float | None, say: Callable[[str], None]
+    endpoint: Endpoint, timeout_s: float | None, say: Callable[[str], None], *, needs_cards: bool
 ) -> list[Json]:
-    """Its model cards, if it lists any. With no timeout, one that is loading gets an hour."""
+    """Its model cards, if it lists any. With no timeout, it gets an hour while it is loading."""
     started, announced = time.monotonic(), False
     patience_s = _SILENT_TIMEOUT_S if timeout_s is None else timeout_s
     while True:
         try:
-            page = await _list_models(endpoint, max(patience_s, _SILENT_TIMEOUT_S))
+            left_s = round(started + patience_s - time.monotonic())
+            page = await _list_models(endpoint, max(left_s, _SILENT_TIMEOUT_S))
             if page.status == 200 and (await endpoint.fetch("/health")).status == 503:
                 page = Page(503, "/health says that it is not ready")
             if page.status not in (429, 502, 503, 504):
-                return _cards(endpoint, page)
-            state = f"{endpoint.address.url} answers {_status(page)}"
+                return _cards(endpoint, page, needed=needs_cards)
+            state = f"{endpoint.address.route} answers {_status(page)}"
             if timeout_s is None and page.status == 503:
-                patience_s = LOADING_TIMEOUT_S
+                patience_s = min(time.monotonic() - started + _LAPSE_S, LOADING_TIMEOUT_S)
         except Unreachable as error:
             state = str(error)
         if time.monotonic() - started > patience_s:
             raise BackendError(
-                f"{state}, after {patience_s:g} s. Check --url; "
+                f"{state}, after {round(patience_s, 1):g} s. Check --url; "
                 "if the server is still starting, raise --ready-timeout"
             )
         if not announced:
@@ -58,13 +61,17 @@ async def _list_models(endpoint: Endpoint, timeout_s: float) -> Page:
     return page
 
 
-def _cards(endpoint: Endpoint, page: Page) -> list[Json]:
-    url = endpoint.address.url
+def _cards(endpoint: Endpoint, page: Page, *, needed: bool) -> list[Json]:
+    url = endpoint.address.route
     if page.status in (401, 407):
         remedy = "Set OPENAI_API_KEY, or give --header" if page.status == 401 else "Check the proxy"
         raise BackendError(f"{url} answers {_status(page)}. {remedy}")
     if 300 <= page.status < 400:
         raise BackendError(f"{url} redirects elsewhere. Give --url the final address")
+    if needed and page.status not in (200, 404):
+        raise BackendError(
+            f"{url} answers {_status(page)} at /v1/models. Check --url and the key, or give --model"
+        )
     listed = page.json().get("data")
     cards = listed if isinstance(listed, list) else []
     return [card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)]

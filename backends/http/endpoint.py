@@ -69,8 +69,7 @@ class Endpoint:
             self._peer = None
             known = error.errno in errno.errorcode
             cause = os.strerror(error.errno or 0) if known else error.strerror or repr(error)
-            via = " through the proxy {}:{}".format(*p) if (p := self.address.proxy) else ""
-            raise Unreachable(f"cannot connect to {self.address.url}{via}: {cause}") from error
+            raise Unreachable(f"cannot connect to {self.address.route}: {cause}") from error
         self.connections.add(connection)
         return connection
 

@@ -28,6 +28,9 @@ class Transcript:
         self.decode_steps: Callable[[int], int] | None = None
         """From a server that speculates: the steps, given the output tokens."""
 
+    def pieces(self) -> int:
+        return len(self.ids) + len(self.text) + len(self.reasoning)
+
     def drafts(self) -> DraftCounts | None:
         if not (self.decode_steps and self.usage and self.usage.output_tokens):
             return None
@@ -147,7 +150,7 @@ def _read_totals(event: _OpenAiEvent, reply: Transcript) -> None:
     if (usage := event.usage) and (usage.prompt_tokens or usage.completion_tokens):
         reply.usage = Usage(
             input_tokens=usage.prompt_tokens,
-            output_tokens=usage.completion_tokens,
+            output_tokens=usage.completion_tokens or None,
             cached_tokens=(usage.prompt_tokens_details or _Details()).cached_tokens,
             reasoning_tokens=(usage.completion_tokens_details or _Details()).reasoning_tokens,
         )

@@ -82,16 +82,18 @@ class Exchange:
         for event in events:
             if event == b"[DONE]":
                 return self._conclude()
+            held = self._finished_at and reply.pieces()
             try:
                 self._read(event, reply)
             except (DecodeError, ValueError, RecursionError) as error:
                 shown = redact(error_text(repr(event)[2:-1]), self._secrets)[:80]
                 raise RequestError(f"the server sent garbage: {shown} ({error})") from None
+            # A reply ends with its finish reason, or with its last token if that comes later.
+            if reply.finish_reason and (held is None or reply.pieces() > held):
+                self._finished_at = now
             if now >= self._release_at and (reply.ids or reply.text or reply.reasoning):
                 self._release_at = now + self._hold_s
                 self._post(self._chunk(now))
-            if reply.finish_reason and not self._finished_at:
-                self._finished_at = now
 
     def _conclude(self) -> None:
         reason = self._reply.finish_reason

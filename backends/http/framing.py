@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from backends.base import RequestError
 
 _LONGEST_EVENT = 64 * 2**20
+_RETURN = ord("\r")
 
 
 class Whole:
@@ -60,6 +61,7 @@ class ServerSentEvents(Lines):
             and data.find(b"\n") == len(data) - 2
             and data[:7] == b"data: {"
             and data[-3:] == b"}\n\n"
+            and _RETURN not in data
         ):
             return (data[6:-2],)
         events = [event for line in self._lines(data) if (event := self._take(line))]
@@ -94,6 +96,8 @@ def _as_error(event: bytes) -> bytes:
 
 
 def framing_for(content_type: str) -> Whole:
-    if "event-stream" in content_type:
-        return ServerSentEvents()
-    return Lines() if "ndjson" in content_type else Whole()
+    """Some servers label their events as plain text, or not at all."""
+    kind = content_type.lower()
+    if "ndjson" in kind:
+        return Lines()
+    return Whole() if "json" in kind else ServerSentEvents()

@@ -1,7 +1,9 @@
 """Keeps keys out of everything that is printed or saved."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote
 
 HIDDEN = "***"
 _SHORTEST = 6
@@ -15,10 +17,26 @@ def is_secret_name(name: str) -> bool:
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
+    """Also where JSON or a URL has escaped them."""
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
-            text = text.replace(secret, HIDDEN)
+            escaped = json.dumps(secret)[1:-1]
+            in_url = (quote(secret, safe, errors="replace") for safe in ("", "/"))
+            for form in (secret, escaped, escaped.replace("/", r"\/"), *in_url):
+                text = text.replace(form, HIDDEN)
     return text
+
+
+def secrets_in(value: object) -> Iterator[str]:
+    """The text that `without_secrets` hides."""
+    if isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from (
+                [item] if isinstance(item, str) and is_secret_name(name) else secrets_in(item)
+            )
 
 
 def without_secrets(value: object) -> object:

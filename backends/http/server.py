@@ -1,7 +1,9 @@
 """The backend for one server, or for a fleet of them that serve the same model."""
 
 import asyncio
+import math
 import resource
+import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -10,14 +12,22 @@ from typing import NoReturn
 
 import msgspec
 
-from backends.base import BackendError, BackendInfo, BackendOptions, Chunk, PromptForm, Request
+from backends.base import (
+    BackendError,
+    BackendInfo,
+    BackendOptions,
+    Chunk,
+    PromptForm,
+    Request,
+    RequestError,
+)
 from backends.http import discovery
 from backends.http.address import parse_address
 from backends.http.counters import parse_metrics
 from backends.http.dialects.openai import Facts, Json
-from backends.http.endpoint import Endpoint, Unreachable
+from backends.http.endpoint import Endpoint
 from backends.http.lanes import Lanes
-from backends.http.secrets import without_secrets
+from backends.http.secrets import secrets_in, without_secrets
 from backends.http.streamer import Call, reconnect
 from backends.metering import Readings
 
@@ -25,6 +35,7 @@ _OTHER_FILES = 128
 _MOST_PORTS = 20_000
 """To one address. Linux has about 28,000 to give."""
 _IDLE_CHECK_S = 5.0
+_REST_S = 5.0
 
 
 class ServerBackend:
@@ -43,14 +54,17 @@ class ServerBackend:
         self._options, self._name, self._context_length = options, dialect, context_length
         self._workers, self._ready_timeout_s = workers, ready_timeout_s
         self._hold_s, self._say = hold_s, say
-        self._endpoints = [Endpoint(parse_address(url, options.headers)) for url in options.urls]
+        secrets = list(secrets_in(dict(options.extra_body)))
+        addresses = (parse_address(url, options.headers, secrets) for url in options.urls)
+        self._endpoints = list(map(Endpoint, addresses))
         self._urls = [endpoint.address.url for endpoint in self._endpoints]
         if len(set(self._urls)) < len(self._urls):
             raise BackendError(f"--url has {max(self._urls, key=self._urls.count)} twice")
         self._in_flight = [0] * len(self._endpoints)
+        self._rests_until: dict[int, float] = {}
         self._turn = 0
         self._lanes: Lanes | None = None
-        self._metrics_at_start: Mapping[str, Sequence[float]] = {}
+        self._metrics_at_start: Mapping[str, Sequence[float]] | None = None
 
     async def start(self) -> BackendInfo:
         name, cards = await self._discover()
@@ -74,7 +88,13 @@ class ServerBackend:
             yield Chunk(endpoint=self._urls[index])
             async with aclosing(lane.reader.stream(call)) as chunks:
                 async for chunk in chunks:
+                    if chunk.finish_reason:
+                        self._rests_until.pop(index, None)
                     yield chunk
+        except RequestError as error:
+            if error.retry_after_s is not None:  # The fault is not the request's own.
+                self._rests_until[index] = time.monotonic() + _REST_S
+            raise
         finally:
             self._in_flight[index] -= 1
             lane.in_flight -= 1
@@ -100,9 +120,8 @@ class ServerBackend:
     async def end_run(self) -> Readings:
         assert self._lanes is not None
         readings = self._lanes.readings()
-        try:
-            before, after = self._metrics_at_start, await self._metrics()
-        except Unreachable:
+        before, after = self._metrics_at_start, await self._metrics()
+        if before is None or after is None:
             return readings
         rise = {name: sum(values) - sum(before.get(name, ())) for name, values in after.items()}
         return replace(
@@ -120,7 +139,9 @@ class ServerBackend:
     async def _discover(self) -> tuple[str, list[Json]]:
         names, cards = [], []
         for endpoint in self._endpoints:
-            listed = await discovery.wait_until_ready(endpoint, self._ready_timeout_s, self._say)
+            listed = await discovery.wait_until_ready(
+                endpoint, self._ready_timeout_s, self._say, needs_cards=not self._options.model
+            )
             names.append(self._name or await discovery.detect_dialect(endpoint, listed))
             dialect, url = discovery.dialect_named(names[-1]), endpoint.address.url
             cards.append(discovery.choose_card(url, listed, self._options.model, dialect))
@@ -162,6 +183,7 @@ class ServerBackend:
                     {"url": url, "version": each.version, **each.settings}
                     for url, each in zip(self._urls, facts, strict=True)
                 ],
+                "proxied": any(each.address.proxy for each in self._endpoints),
                 "headers": list(options.headers),
                 "extra_body": without_secrets(dict(options.extra_body)),
                 "workers": self._workers,
@@ -169,19 +191,31 @@ class ServerBackend:
         )
 
     def _least_loaded(self) -> int:
-        """Ties go round, so that a light load reaches every endpoint."""
-        counts, fewest = self._in_flight, min(self._in_flight)
+        """Ties go round, so that a light load reaches every endpoint. One that has just failed
+        rests: failing fast, it would always have the fewest, and so get every retry."""
+        counts: Sequence[float] = self._in_flight
+        if self._rests_until:
+            now = time.monotonic()
+            resting = {index for index, until in self._rests_until.items() if until > now}
+            if len(resting) < len(counts):
+                counts = [math.inf if i in resting else count for i, count in enumerate(counts)]
+        fewest = min(counts)
         start = self._turn if fewest in counts[self._turn :] else 0
         index = counts.index(fewest, start)
         self._turn = index + 1
         return index
 
-    async def _metrics(self) -> Mapping[str, Sequence[float]]:
+    async def _metrics(self) -> Mapping[str, Sequence[float]] | None:
+        """None unless all answer: with one reading missing, a rise would be a lifetime's total."""
+        if not self._dialect.has_metrics:
+            return None
+        fetches = (each.fetch("/metrics") for each in self._endpoints)
         values = defaultdict(list)
-        if self._dialect.cache_hit_counter:
-            for page in await asyncio.gather(*(each.fetch("/metrics") for each in self._endpoints)):
-                for name, found in parse_metrics(page.text).items():
-                    values[name] += found
+        for page in await asyncio.gather(*fetches, return_exceptions=True):
+            if isinstance(page, BaseException) or page.status != 200:
+                return None
+            for name, found in parse_metrics(page.text).items():
+                values[name] += found
         return values
 
 

@@ -109,6 +109,78 @@ def test_it_waits_for_a_server_that_is_loading():
         assert use(server.url)[1] == [7, 8]
 
 
+def test_a_server_that_dies_while_loading_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr("backends.http.discovery._LAPSE_S", 0.1)
+    answers = iter([page("loading", 503)])
+    with serving({"/v1/models": lambda _: next(answers, None)}) as server:
+        backend = ServerBackend(BackendOptions(urls=[server.url]))
+        with pytest.raises(BackendError, match="closed before any reply"):
+            uvloop.run(asyncio.wait_for(backend.start(), 60))
+
+
+@pytest.mark.parametrize(
+    ("answer", "first"),
+    [
+        (page({"usage": {"prompt_tokens": 1}}), "ids"),
+        (page({"usage": {"prompt_tokens": 10}}), "messages"),
+        (page("text only", 400), "messages"),
+        (None, "messages"),
+    ],
+)
+def test_an_unknown_server_gets_ids_if_it_shows_that_it_takes_them(answer, first):
+    with serving({"/v1/models": models("someone"), "/v1/completions": answer}) as server:
+        assert use(server.url, work=nothing)[0].prompt_forms[0] == first
+
+
+def test_a_refused_list_of_models_gives_the_cause_without_the_key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "very/secret")
+    with serving({"/v1/models": page(r'{"error": "bad very\/secret"}', 403)}) as server:
+        with pytest.raises(BackendError, match=r"HTTP 403 \(bad \*\*\*\)"):
+            use(server.url)
+        assert use(server.url, work=nothing, model="m")[0].model == "m"
+
+
+def test_keys_in_the_body_a_cookie_and_the_url_are_hidden_in_errors():
+    def repeat(seen):
+        return page(f"{seen.body['api_key']} {seen.headers['cookie']} {seen.path}", 422)
+
+    query = "?key=url%2Fsecret"
+    with serving(
+        {f"/v1/models{query}": models("vllm"), f"/v1/completions{query}": repeat}
+    ) as server:
+        given = {
+            "headers": {"Cookie": "a=secret1; b=secret2"},
+            "extra_body": {"api_key": "secret3"},
+        }
+        with pytest.raises(RequestError, match="HTTP 422") as raised:
+            use(server.url + query, **given)
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("first", [page("busy", 500), None])
+def test_metrics_with_no_first_reading_are_not_taken_for_the_runs(first):
+    async def work(backend):
+        server.routes["/metrics"] = first
+        await backend.begin_run()
+        server.routes["/metrics"] = page("vllm:spec_decode_num_drafts_total 9000")
+        return await backend.end_run()
+
+    with serving(dict(VLLM)) as server:
+        assert use(server.url, work=work)[1].speculation is None
+
+
+def test_an_endpoint_that_fails_fast_does_not_draw_the_requests(monkeypatch):
+    async def work(backend):
+        for _ in range(6):
+            with suppress(RequestError):
+                await ask(backend)
+
+    monkeypatch.setattr("backends.http.server._REST_S", 600)
+    with serving(VLLM | {"/v1/completions": page("no", 500)}) as broken, serving(VLLM) as sound:
+        use(broken.url, sound.url, work=work)
+    assert (len(broken.bodies()), len(sound.bodies())) == (1, 5)
+
+
 def test_a_wrong_model_or_a_mixed_fleet_is_refused():
     with serving(VLLM) as one, serving({"/v1/models": models("vllm", "other")}) as other:
         with pytest.raises(BackendError, match="does not serve `x`, but m"):

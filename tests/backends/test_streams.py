@@ -1,17 +1,22 @@
 """Responses become chunks, however they are cut: real servers' recorded ones, and made-up ones."""
 
+import asyncio
+import itertools
 import json
 import time
 from email.utils import formatdate
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from backends import RequestError
+from backends.http.address import parse_address
 from backends.http.connection import Connection
+from backends.http.endpoint import Page, _PageListener
 from backends.http.events import read_llamacpp, read_ollama, read_openai
 from backends.http.exchange import Exchange, retry_after_s
+from backends.http.framing import ServerSentEvents
 from tests.backends.fake_server import SHARED, page, sse
 
 READERS = {
@@ -21,11 +26,11 @@ READERS = {
     "/api/generate": read_ollama,
     "/api/chat": read_ollama,
 }
-RECORDINGS = {
-    f"{path.parent.name}/{path.stem}": recording
+EXCHANGES = {
+    f"{path.parent.name}/{path.stem}": json.loads(path.read_text("utf-8"))
     for path in sorted(SHARED.glob("recordings/*/*.json"))
-    if (recording := json.loads(path.read_text("utf-8")))["request"]["path"] in READERS
 }
+RECORDINGS = {name: each for name, each in EXCHANGES.items() if each["request"]["path"] in READERS}
 
 
 class Transport:
@@ -39,15 +44,19 @@ class Transport:
         pass
 
 
-def replay(pieces, read=read_openai):
-    """(text, ids, finish reason, prompt count, output count), or the cause of the failure."""
-    exchange, connection = Exchange(read, hold_s=60), Connection(id, id)
+def deliver(pieces, listener):
+    connection = Connection(id, id)
     connection.connection_made(Transport())
-    connection.send(b"", exchange)
+    connection.send(b"", listener)
     for piece in pieces:
         connection.data_received(piece)
     connection.eof_received()
     connection.connection_lost(None)
+
+
+def replay(pieces, read=read_openai):
+    """(text, ids, finish reason, prompt count, output count), or the cause of the failure."""
+    deliver(pieces, exchange := Exchange(read, hold_s=60))
     *_, last = chunks = list(exchange._outbox)
     if isinstance(last, RequestError):
         return str(last)
@@ -96,6 +105,20 @@ def test_a_recorded_exchange_replays_whole_and_split_at_every_byte(name):
     assert (None if isinstance(outcome, str) else outcome) == expected(response), outcome
     assert replay([wire], read) == outcome
     assert replay([wire[n : n + 1] for n in range(len(wire))], read) == outcome
+
+
+@pytest.mark.skipif(not RECORDINGS, reason="needs ../shared/recordings")
+def test_every_other_recorded_page_replays_split_at_every_byte():
+    async def read(wire):
+        listener = _PageListener(parse_address("127.0.0.1", {}))
+        deliver([wire[n : n + 1] for n in range(len(wire))], listener)
+        return await listener.page
+
+    others = [each["response"] for name, each in EXCHANGES.items() if name not in RECORDINGS]
+    assert others
+    for response in others:
+        found = asyncio.run(read(b"".join(on_the_wire(response))))
+        assert found == Page(response["status"], "".join(response["chunks"]))
 
 
 @pytest.mark.skipif(not RECORDINGS, reason="needs ../shared/recordings")
@@ -160,6 +183,42 @@ def test_the_first_chunk_is_the_first_with_generated_content(field, opening):
     for delta, chunks in (({"role": "assistant", **opening}, 0), ({field: "Hm"}, 1)):
         exchange.body(b"data: %b\n\n" % json.dumps({"choices": [{"delta": delta}]}).encode())
         assert len(exchange._outbox) == chunks
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(
+    st.lists(st.sampled_from([b"data: {", b"}", b"\r", b"\n", b"event: error", b"data: {}\n\n"]))
+)
+@example([b"data: {}\r\rdata: {}\n\n"])
+def test_events_do_not_depend_on_the_cuts(pieces):
+    def events(pieces):
+        framing = ServerSentEvents()
+        return [event for piece in pieces for event in framing.feed(piece)] + [*framing.finish()]
+
+    wire = b"".join(pieces)
+    assert events(pieces) == events([wire]) == events([bytes([byte]) for byte in wire])
+
+
+@pytest.mark.parametrize("label", ["", "content-type: text/plain\r\n"])
+def test_events_need_no_label(label):
+    body = 'data: {"choices": [{"text": "a", "finish_reason": "stop"}]}\n\ndata: [DONE]\n\n'
+    assert replay([page(body, headers=label)]) == ("a", [], "stop", None, None)
+
+
+def test_an_output_count_of_zero_is_no_count():
+    usage = {"prompt_tokens": 5, "completion_tokens": 0}
+    wire = sse({"choices": [{"text": "a b", "finish_reason": "stop"}], "usage": usage})
+    assert replay([wire]) == ("a b", [], "stop", 5, None)
+
+
+def test_a_reply_ends_with_its_last_token_even_after_its_finish_reason(monkeypatch):
+    monkeypatch.setattr("backends.http.exchange.monotonic", itertools.count(1).__next__)
+    exchange = Exchange(read_openai, hold_s=60)
+    exchange.head(200, {"content-type": "text/event-stream"})
+    token = b'{"choices": [{"text": "a", "finish_reason": "stop"}]}'
+    for event in (token, token, token, b'{"usage": {"completion_tokens": 3}}', b"[DONE]"):
+        exchange.body(b"data: %b\n\n" % event)
+    assert [chunk.received_at for chunk in exchange._outbox] == [1, 3]
 
 
 def test_retry_after_in_each_of_its_forms():

@@ -13,7 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import sut
+from backends import Request, Usage
+from harness import launch, sut
+from harness.backend import _launched_url
+from harness.cautions import Cautions
+from harness.reply import Reply, Transcriber
 from tests.backends.fake_server import SHARED, completion, models, page, serving, sse
 from tests.harness.scripted import EOS, FIRST_WORD
 
@@ -156,6 +160,26 @@ def test_a_launch_that_fails_shows_its_log(run):
     assert re.search(r"ended with status 3.*\n +no GPU", outcome.err)
 
 
+@pytest.mark.parametrize(
+    ("flags", "url"),
+    [
+        ("--host 0.0.0.0 --port=81", "http://127.0.0.1:81"),
+        ("--port '81' --host 127.0.0.2", "http://127.0.0.2:81"),
+        ("--host=:: --port 81", "http://[::1]:81"),
+    ],
+)
+def test_a_launched_server_is_sought_where_its_command_says(flags, url):
+    assert _launched_url(f"serve {flags}") == url
+
+
+def test_no_key_in_a_command_line_is_shown(run):
+    command = "P=http://me:secret@127.0.0.1 serve --api-key 1234 --port 81"
+    assert launch.shown(command) == "P=http://me:***@127.0.0.1 serve --api-key *** --port 81"
+    outcome = run("--api-key sk-very-secret")
+    assert (outcome.status, "secret" in outcome.err) == (2, False)
+    assert "set OPENAI_API_KEY" in outcome.err
+
+
 def test_a_launch_onto_a_port_in_use_is_refused(run):
     with vllm() as server:
         outcome = run(f"--url {server.url} --launch true")
@@ -236,6 +260,27 @@ def test_work_that_the_server_changed_is_warned_of(run):
     for warning in ("99 tokens, not", "from its prefix cache", "asked to ignore end-of-sequence"):
         assert warning in outcome.out
     assert "prompts were served from a prefix cache" in outcome.result["deviations"]
+
+
+def test_a_buffered_reply_and_a_count_far_from_the_text_are_warned_of():
+    reply = Reply(first_token_at=1.0, done_at=1.0001, output_tokens=40, token_ids=[7] * 20)
+    reply.endpoint, reply.retokenized, reply.usage = "there", True, Usage(output_tokens=40)
+    cautions, request = Cautions(), Request(input_ids=[], max_new_tokens=40, stop_sequence=[9])
+    cautions.add(0, request, reply, Transcriber(None))
+
+    for warning in ("in one piece", "40 tokens, not 20", "the benchmark's stop sequence"):
+        assert warning in "".join(cautions.texts())
+
+
+def test_text_that_runs_past_the_length_fails_without_waiting_for_an_end(run):
+    endless = (
+        b"HTTP/1.0 200 OK\r\n\r\ndata: %b\n\n"
+        % json.dumps({"choices": [{"delta": {"content": "w10 " * 2000}}]}).encode()
+    )
+    with chat() as server:
+        server.routes["/v1/chat/completions"] = endless
+        outcome = run(f"--url {server.url} --stall-timeout 30")
+    assert (outcome.status, "ran past 16 new tokens" in outcome.reasons) == (1, True)
 
 
 def test_send_lag_is_named_with_its_cause(run):

@@ -7,4 +7,5 @@ DIALECTS = {
     "trtllm": "backends.http.dialects.trtllm:TrtLlm",
     "llamacpp": "backends.http.dialects.llamacpp:LlamaCpp",
     "ollama": "backends.http.dialects.ollama:Ollama",
+    "mtp-engine": "backends.http.dialects.mtp_engine:MtpEngine",
 }

@@ -9,7 +9,6 @@ from backends.http.events import read_llamacpp
 class LlamaCpp(OpenAi):
     owner = "llamacpp"
     context_flag = "context per slot (-c / -np)"
-    prompt_forms = ("ids", "messages")
 
     @classmethod
     def answers_to(cls, name: str, card: Json) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from backends.base import BackendOptions, PromptForm, Request
 from backends.http.counters import Counters
-from backends.http.endpoint import Endpoint
+from backends.http.endpoint import Endpoint, Unreachable
 from backends.http.events import EventReader, read_openai
 from backends.metering import ServerSpeculation
 
@@ -38,9 +38,11 @@ class OpenAi:
     owner: ClassVar[str | None] = None
     """The `owned_by` in /v1/models that gives the server away."""
     context_flag: ClassVar[str] = "context length"
+    has_metrics: ClassVar[bool] = False
+    """Whether /metrics is in Prometheus's format."""
     cache_hit_counter: ClassVar[str | None] = None
-    """Of prompt tokens. A dialect that names one has Prometheus metrics at /metrics."""
-    prompt_forms: Sequence[PromptForm] = ("messages", "ids")
+    """Of prompt tokens."""
+    prompt_forms: Sequence[PromptForm] = ("ids", "messages")
 
     def __init__(self, model: str, options: BackendOptions) -> None:
         self.model, self._options = model, options
@@ -61,6 +63,8 @@ class OpenAi:
             self._length_field = "max_completion_tokens"
         if self._options.api == "completions" and not await self._takes(endpoint, {}):
             self.prompt_forms = ("text",)
+        elif self._options.api is None and not await self._counts_ids(endpoint):
+            self.prompt_forms = ("messages", "ids")
         return Facts(context_length=whole(card.get("max_model_len") or card.get("context_length")))
 
     def route(self, request: Request) -> Route:
@@ -96,9 +100,20 @@ class OpenAi:
 
     async def _takes(self, endpoint: Endpoint, fields: Json) -> bool:
         """Whether a completion of token ids may have these fields."""
-        body = {"model": self.model, "prompt": [100], "max_tokens": 1} | fields
-        page = await endpoint.fetch("/v1/completions", body, timeout_s=300)
+        page = await endpoint.fetch("/v1/completions", self._trial() | fields, timeout_s=300)
         return page.status not in (400, 422)
+
+    async def _counts_ids(self, endpoint: Endpoint) -> bool:
+        """Whether it shows that it takes ids as they are: neither as text, nor into a template."""
+        trial = self._trial()
+        try:
+            usage = (await endpoint.fetch("/v1/completions", trial)).json().get("usage")
+        except Unreachable:
+            return False
+        return isinstance(usage, dict) and usage.get("prompt_tokens") == len(trial["prompt"])
+
+    def _trial(self) -> Json:
+        return {"model": self.model, "prompt": [100], "max_tokens": 1}
 
 
 def engine_sampling(request: Request, *, no_top_k: int) -> Json:

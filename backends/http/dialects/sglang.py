@@ -27,8 +27,8 @@ _RECORDED = (
 class Sglang(OpenAi):
     owner = "sglang"
     context_flag = "--context-length"
+    has_metrics = True
     cache_hit_counter = "sglang:cached_tokens_total"
-    prompt_forms = ("ids", "messages")
 
     async def inspect(self, endpoint: Endpoint, card: Json) -> Facts:
         info = (await endpoint.fetch("/server_info")).json()

@@ -13,7 +13,6 @@ _CACHE = (
 class TrtLlm(OpenAi):
     owner = "tensorrt_llm"
     context_flag = "--max_seq_len"
-    prompt_forms = ("ids", "messages")
     _gives_ids = _takes_salt = True
 
     async def inspect(self, endpoint: Endpoint, card: Json) -> Facts:

@@ -13,9 +13,9 @@ from backends.metering import ServerSpeculation
 class Vllm(OpenAi):
     owner = "vllm"
     context_flag = "--max-model-len"
+    has_metrics = True
     metrics_prefix: ClassVar[str] = "vllm:"
     cache_hit_counter = "vllm:prefix_cache_hits_total"
-    prompt_forms = ("ids", "messages")
 
     async def inspect(self, endpoint: Endpoint, card: Json) -> Facts:
         metrics = parse_metrics((await endpoint.fetch("/metrics")).text)

@@ -1,0 +1,31 @@
+"""`loadgen-harness serve`, which speaks as vLLM does."""
+
+from dataclasses import replace
+
+from backends.base import Request
+from backends.http.dialects.openai import Facts, Json
+from backends.http.dialects.vllm import Vllm
+from backends.http.endpoint import Endpoint
+
+_STREAM_INTERVAL = 16
+"""No metric times the tokens between a reply's first and last, so the local backend gathers them
+too: on a shared machine, each event takes a core from the kernels."""
+
+
+class MtpEngine(Vllm):
+    owner = "loadgen-harness"
+    context_flag = "--context-length"
+    metrics_prefix = "mtp_engine:"
+
+    async def inspect(self, endpoint: Endpoint, card: Json) -> Facts:
+        info = (await endpoint.fetch("/server_info")).json()
+        return replace(
+            await super().inspect(endpoint, card),
+            version=info.get("version"),
+            settings=info.get("engine", {}),
+            deviations=info.get("deviations", ()),
+        )
+
+    def sampling(self, request: Request) -> Json:
+        interval = 1 if request.stop_sequence else _STREAM_INTERVAL
+        return super().sampling(request) | {"stream_interval": interval}
