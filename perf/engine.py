@@ -51,7 +51,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     prompts = load_prompts(args.dataset, args.prompt_column, max(args.single, args.offline))
-    jobs = make_jobs(prompts, args.threads)
+    jobs = make_jobs(prompts, threads=args.threads)
     ours = Ours("ours", threads=args.threads, speculative_steps=0)
     if args.single:
         single_stream(args, ours, jobs[: args.single])

@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--delayed", action="store_true", help="also with delayed sampling")
     args = parser.parse_args()
     prompts = load_prompts(args.dataset, args.prompt_column, max(args.single, args.offline))
-    jobs = make_jobs(prompts, args.threads)
+    jobs = make_jobs(prompts, threads=args.threads)
     if args.single:
         single_stream(args, jobs[: args.single])
     if args.offline:

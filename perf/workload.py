@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from dataset import LengthBudget, build_samples, load_tokenizer, read_rows, resolve_dataset
@@ -16,7 +16,7 @@ GREEDY = SamplingParams(max_new_tokens=BENCHMARK.max_new_tokens)
 class Job(NamedTuple):
     prompt: list[int]
     new_tokens: int
-    """The length of the greedy fp32 reply. A peer that rounds its way to another does as many."""
+    """The length of our greedy reply. A peer that rounds its way to another does as many."""
 
 
 class Timing(NamedTuple):
@@ -48,13 +48,15 @@ class SingleStream:
 
 
 def load_prompts(dataset: str, column: str | None, count: int) -> list[list[int]]:
-    rows = read_rows(resolve_dataset(dataset), limit=count, prompt_column=column)
+    """At even steps through the file, which may be sorted by subject."""
+    rows = read_rows(resolve_dataset(dataset), prompt_column=column)
+    rows = rows[:: max(len(rows) // count, 1)][:count]
     budget = LengthBudget(BENCHMARK.max_input_tokens, BENCHMARK.max_new_tokens)
     samples = build_samples(rows, load_tokenizer(BENCHMARK.model), budget).samples
     return [list(sample.input_ids) for sample in samples]
 
 
-def make_jobs(prompts: list[list[int]], threads: int) -> list[Job]:
-    with Engine(BENCHMARK.model, EngineConfig(threads=threads)) as engine:
+def make_jobs(prompts: list[list[int]], **options: Any) -> list[Job]:
+    with Engine(BENCHMARK.model, EngineConfig(**options)) as engine:
         ends = engine.generate(prompts, GREEDY)
     return [Job(prompt, len(end.token_ids)) for prompt, end in zip(prompts, ends, strict=True)]
