@@ -1,10 +1,11 @@
 """`loadgen-harness compare`."""
 
 import argparse
+from pathlib import Path
 
 from accuracy.arguments import path
 from harness.console import show
-from harness.errors import Exit, SetupError
+from harness.errors import Exit
 from harness.flags import number
 from harness.report.cli import html_path
 
@@ -28,8 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="exit with 1 if a run is worse by more than this, and beyond noise",
     )
-    parser.add_argument("--markdown", type=path, metavar="FILE.md", help="write it as Markdown too")
+    parser.add_argument(
+        "--markdown", type=_markdown_path, metavar="FILE.md", help="write it as Markdown too"
+    )
     parser.add_argument("--html", type=html_path, metavar="FILE.html", help="and as a page")
+
+
+def _markdown_path(text: str) -> Path:
+    """Never a run's own file. CI systems name theirs with no suffix."""
+    if (file := path(text)).suffix.lower() not in ("", ".md", ".markdown"):
+        raise argparse.ArgumentTypeError(f"needs a name such as summary.md, not {text!r}")
+    return file
 
 
 def run(args: argparse.Namespace) -> Exit:
@@ -41,8 +51,6 @@ def run(args: argparse.Namespace) -> Exit:
     from harness.compare.text import as_markdown, as_terminal
     from harness.report.render import write_html
 
-    if args.markdown and args.markdown.suffix.lower() in (".json", ".jsonl"):
-        raise SetupError(f"--markdown needs a name such as summary.md, not {args.markdown}.")
     base, *others = sides = read_sides([args.baseline, *args.others])
     if args.fail_on_regression is not None:
         check_judgeable(sides)

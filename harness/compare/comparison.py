@@ -22,19 +22,21 @@ class Comparison:
         for mode, run in self.side.runs.items():
             status, before = run.result.status, self.base.runs[mode].result.status
             if status not in ("valid", before):
-                yield f"{self.side.name}: the {mode} run is {status}, and the baseline is {before}"
+                text = f"the {mode} run is {status}, and the baseline is {before}"
+                yield ": ".join([self.side.name, text, *run.result.reasons[:1]])
         if unscored := self._scores(self.base) - self._scores(self.side):
             yield f"{self.side.name}: has no score for {', '.join(sorted(unscored))}"
-        yield from (self._loss(one) for one in self._losses(percent) if not one.is_noise)
+        yield from (self._loss(one) for one in self._losses(percent) if not _excuse(one))
 
     def doubts(self, percent: float) -> Iterator[str]:
         for figure in self._losses(percent):
-            if figure.is_noise:
-                yield f"{self._loss(figure)}, but that is within noise. A longer run would tell"
+            if excuse := _excuse(figure):
+                yield f"{self._loss(figure)}, but {excuse}"
 
     def _losses(self, percent: float) -> list[Figure]:
-        figures = (*self.speed, *self.accuracy)
-        return [one for one in figures if one.is_judged and one.loss_percent > percent]
+        return [
+            one for one in (*self.speed, *self.accuracy) if one.role and one.loss_percent > percent
+        ]
 
     def _loss(self, figure: Figure) -> str:
         return f"{self.side.name}: {figure.name} is {figure.loss_percent:.1f}% worse"
@@ -43,6 +45,16 @@ class Comparison:
     def _scores(side: Side) -> set[str]:
         run = side.runs.get("accuracy")
         return set(run.result.accuracy or ()) if run else set()
+
+
+def _excuse(loss: Figure) -> str | None:
+    if loss.is_slight:
+        return "equal runs on this machine can differ by as much"
+    if loss.is_noise:
+        return "that is within noise. A longer run would tell"
+    if loss.role == "watched":
+        return "one stall can do that, so a p99 fails only by missing its limit"
+    return None
 
 
 def timed(side: Side) -> StoredRun:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from accuracy.tasks import scorers
 from harness.compare import intervals
 from harness.compare.intervals import Interval
-from harness.compare.sides import Side, same_samples
+from harness.compare.sides import Side, ask_the_same, same_samples
 from harness.report.accuracy import LENGTHS
 from harness.report.answers import Judged, read_verdicts
 from harness.report.stored import StoredRun
@@ -23,7 +23,11 @@ _JUDGED_BY = {
     "Offline": (THROUGHPUT,),
     "SingleStream": (THROUGHPUT, "TTFT p50", "TPOT p50", "Latency p90"),
 }
-_SERVER_JUDGED_BY = (THROUGHPUT, "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99")
+_SERVER_JUDGED_BY = (THROUGHPUT, "TTFT p50", "TPOT p50")
+_SERVER_TAILS = ("TTFT p99", "TPOT p99")
+_SLIGHT_SHARE = 0.01
+_TIMER_MS = 1.0
+_FEWEST_FOR_A_TREND = 40
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,11 +35,14 @@ class Figure:
     name: str
     value: float
     base: float
+    is_time: bool = False
     interval: Interval | None = None
     better: Literal["higher", "lower"] | None = None
     """None for a figure that is only shown."""
-    is_judged: bool = False
-    """Whether `--fail-on-regression` looks at it."""
+    resolution: float = 0.0
+    """Equal runs differ by this much, however steady each is."""
+    role: Literal["judged", "watched"] | None = None
+    """Whether a loss fails `--fail-on-regression`, or is only pointed out."""
 
     @property
     def ratio(self) -> float | None:
@@ -46,50 +53,57 @@ class Figure:
         return self.interval is not None and self.interval[0] - 1e-9 <= 1 <= self.interval[1] + 1e-9
 
     @property
+    def is_slight(self) -> bool:
+        return abs(self.value - self.base) <= self.resolution
+
+    @property
     def loss_percent(self) -> float:
         """By how much it is worse than the baseline's. A gain is negative."""
         change = 100 * ((1 if self.ratio is None else self.ratio) - 1)
         return -change if self.better == "higher" else change
 
     def shown(self, value: float) -> str:
-        return format_ms(value) if self.better == "lower" else f"{value:,.2f}"
+        return format_ms(value) if self.is_time else f"{value:,.2f}"
 
 
 def speed_figures(run: StoredRun, base: StoredRun) -> Iterator[Figure]:
     own, other = run.result, base.result
     good, base_good = run.requests.completed, base.requests.completed
-    judged = _JUDGED_BY.get(other.scenario, _SERVER_JUDGED_BY)
     if own.tokens_per_s and other.tokens_per_s:
+        ratio = own.tokens_per_s / other.tokens_per_s
         yield Figure(
             name=THROUGHPUT,
             value=own.tokens_per_s,
             base=other.tokens_per_s,
-            interval=intervals.of_throughput(
-                good, base_good, own.tokens_per_s / other.tokens_per_s
-            ),
+            interval=intervals.of_throughput(good, base_good, ratio),
             better="higher",
-            is_judged=True,
+            resolution=_SLIGHT_SHARE * other.tokens_per_s,
+            role="judged",
         )
     if own.requests_per_s and other.requests_per_s:
         yield Figure(name="Requests/s", value=own.requests_per_s, base=other.requests_per_s)
+    # In a growing queue each wait is the sum of all before it: one draw, not many.
+    is_queue = _only_queues(run) and _only_queues(base)
+    blur_ms = max(_blur_ms(run), _blur_ms(base))
+    tokens = max(other.tokens.output / (other.requests.completed or 1), 1)
     for name, key in _TIMES.items():
         if not (getattr(own, key) and getattr(other, key)):
             continue
+        columns = getattr(good, key), getattr(base_good, key)
         for rank in _RANKS[name]:
             ms, base_ms = (getattr(getattr(one, key), f"p{rank}") for one in (own, other))
-            columns = getattr(good, key), getattr(base_good, key)
-            interval = None
-            if base_ms > 0:
-                interval = intervals.of_percentile(*columns, rank / 100, ms / base_ms)
-            label = f"{name} p{rank}"
-            yield Figure(
-                name=label,
-                value=ms,
-                base=base_ms,
-                interval=interval,
+            figure = Figure(name=f"{name} p{rank}", value=ms, base=base_ms, is_time=True)
+            if (is_queue and name != "TPOT") or figure.ratio is None:
+                yield figure
+                continue
+            yield replace(
+                figure,
+                interval=intervals.of_percentile(*columns, rank / 100, figure.ratio),
                 better="lower",
-                # The tail of a few requests is one request's luck.
-                is_judged=label in judged and (interval is not None or rank == 50),
+                resolution=max(
+                    _SLIGHT_SHARE * base_ms, blur_ms / (tokens if name == "TPOT" else 1)
+                ),
+                role=_role(figure.name, other.scenario),
             )
     if own.requests.completed and other.requests.completed:
         length, base_length = (one.tokens.output / one.requests.completed for one in (own, other))
@@ -104,13 +118,35 @@ def speed_figures(run: StoredRun, base: StoredRun) -> Iterator[Figure]:
             yield Figure(name="Tokens per step", value=steps[0], base=steps[1])
 
 
+def _only_queues(run: StoredRun) -> bool:
+    if run.is_burst:
+        return True
+    if len(ms := run.requests.completed.ttft_ms) < _FEWEST_FOR_A_TREND:
+        return False
+    quarters = [np.median(quarter) for quarter in np.array_split(ms, 4)]
+    return bool(quarters == sorted(quarters) and quarters[-1] > 4 * quarters[0])
+
+
+def _blur_ms(run: StoredRun) -> float:
+    """A busy machine holds a request up as it leaves, which we know, and again as it returns."""
+    lag = run.result.client.send_lag_ms
+    if lag is None or run.is_burst or run.result.settings.get("max_concurrency"):
+        return _TIMER_MS  # The lag is then a wait for the backend.
+    return max(2 * lag.mean, _TIMER_MS)
+
+
+def _role(name: str, scenario: str) -> Literal["judged", "watched"] | None:
+    """A stall of the machine moves a p99, so Server's count only through their limits."""
+    if name in _JUDGED_BY.get(scenario, _SERVER_JUDGED_BY):
+        return "judged"
+    return "watched" if scenario not in _JUDGED_BY and name in _SERVER_TAILS else None
+
+
 def accuracy_figures(side: Side, base: Side) -> Iterator[Figure]:
     runs = side.runs["accuracy"], base.runs["accuracy"]
     own, other = (run.result.accuracy or {} for run in runs)
     verdicts, base_verdicts = map(read_verdicts, runs)
-    pairs = same_samples(side, base)
-    if not len(pairs) == len(side.prompts) == len(base.prompts):
-        pairs = []  # The scores are means over different questions.
+    pairs = same_samples(side, base) if ask_the_same(side, base) else []
     # A question that is asked several times is one unit.
     sums: defaultdict[str, dict[bytes, tuple[float, float]]] = defaultdict(dict)
     for index, base_index in pairs:
@@ -122,15 +158,18 @@ def accuracy_figures(side: Side, base: Side) -> Iterator[Figure]:
         if name in own and name not in LENGTHS:
             interval = None
             if sums[name] and other[name] > 0:
-                interval = intervals.of_sums(*np.array(list(sums[name].values())).T)
-                interval = intervals.around(own[name] / other[name], interval)
+                tops, bottoms = np.array(list(sums[name].values())).T
+                binary = not np.any(np.concatenate([tops, bottoms]) % 100)
+                interval = intervals.of_scores(
+                    tops, bottoms, own[name] / other[name], binary=binary
+                )
             yield Figure(
                 name=name,
                 value=own[name],
                 base=other[name],
                 interval=interval,
                 better="higher",
-                is_judged=True,
+                role="judged",
             )
 
 
@@ -139,5 +178,5 @@ def _points(row: Judged | None) -> dict[str, float]:
         return {}
     scorer = scorers().get(row.task)
     if scorer and scorer.metric and row.correct is not None:
-        return {scorer.metric: 100.0 * row.correct} | row.scores
-    return row.scores
+        return {scorer.metric: 100.0 * row.correct} | row.points
+    return row.points

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from harness.compare.changes import Change, Changes
 from harness.compare.comparison import Comparison, timed
 from harness.compare.figures import Figure
-from harness.compare.sides import Side
+from harness.compare.sides import Side, ask_the_same
 from harness.report.page import Block, Cell, Page, Section, Table, Text, Tone, clipped, notes
 from harness.report.run_page import STATUS_TONES
 from harness.report.settings import flattened
@@ -17,6 +17,10 @@ _NOT_COVERED = (
     "Ratios are to the baseline, with 95% intervals from the variation within each run. They do "
     "not cover variation from run to run (another process, a warm cache, a hot chip), or other "
     "prompts and arrivals. To see that, add a second run of the baseline."
+)
+_OF_SCORES = (
+    "These intervals are over questions: what other questions of the same kind might give. They do "
+    "not cover other seeds, if the replies were sampled."
 )
 
 
@@ -38,7 +42,7 @@ def comparison_page(comparisons: Sequence[Comparison], percent: float | None) ->
         opening=[*opening, _statuses(sides), *notes("Take care", _cautions(sides), "caution")],
         sections=[
             Section("Speed", speed and [*speed, Text(_NOT_COVERED)]),
-            Section("Accuracy", accuracy),
+            Section("Accuracy", accuracy and [*accuracy, Text(_OF_SCORES)]),
             *(
                 Section(f"Answers of {one.side.name}", list(_answers(one, one.changes)))
                 for one in comparisons
@@ -70,11 +74,18 @@ def _cautions(sides: Sequence[Side]) -> Iterator[str]:
     if len(scenarios := {result.scenario for result in results}) > 1:
         yield "the scenarios differ, so the figures do not measure the same thing"
     elif scenarios & {"Server", "Interactive"}:
-        yield "throughput follows the arrival rate here, so a change of speed shows in the times"
+        if len({timed(side).load.get("target_qps") for side in sides}) > 1:
+            yield "the arrival rates differ, and throughput and times both follow the rate"
+        else:
+            yield "throughput follows the arrival rate, so a change of speed shows in the times"
+    if "accuracy" in sides[0].runs and not all(ask_the_same(one, sides[0]) for one in sides[1:]):
+        yield "the scores are means over different questions, so their ratios have no interval"
     if "performance" not in sides[0].runs:
         yield "speed is that of the accuracy runs; only --mode performance gives a result"
     for side in sides:
         for result in (run.result for run in side.runs.values()):
+            if result.compliance:
+                yield f"{side.name}: is a run of {result.compliance}, whose speed is no result"
             causes = result.reasons if result.status != "invalid" else []
             yield from (f"{side.name}: {text}" for text in (*causes, *result.warnings))
 
@@ -98,11 +109,15 @@ def _ratio(figure: Figure) -> Cell:
     text = f"{figure.ratio:.3f}x"
     if figure.better is None:
         return Cell(text)
+    if figure.value == figure.base:
+        return Cell(text, "the same")
     if figure.interval is None:
         return Cell(text, "no interval")
     span = "{:.3f} to {:.3f}".format(*figure.interval)
     if figure.is_noise:
         return Cell(text, f"{span}, within noise")
+    if figure.is_slight:
+        return Cell(text, f"{span}, about equal")
     tone: Tone = "bad" if figure.loss_percent > 0 else "good"
     return Cell(text, f"{span}, {'worse' if tone == 'bad' else 'better'}", tone)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from harness.errors import SetupError
 from harness.report.answers import read_prompts
-from harness.report.stored import StoredRun, find_runs, is_ours, read_run
+from harness.report.stored import StoredRun, find_runs, is_ours, read_run, runs_within
+from harness.run_folder import is_series
 
 _WHAT_PICKS_PROMPTS = ("dataset_sha256", "prompt_column", "benchmark", "skip_samples")
 
@@ -49,6 +50,10 @@ def same_samples(side: Side, base: Side) -> list[tuple[int, int]]:
     ]
 
 
+def ask_the_same(side: Side, base: Side) -> bool:
+    return len(same_samples(side, base)) == len(side.prompts) == len(base.prompts)
+
+
 def _source(side: Side) -> list[object]:
     """What decides which row each sample is. Nothing, where that is not known."""
     result = side.runs["accuracy"].result
@@ -59,6 +64,8 @@ def _source(side: Side) -> list[object]:
 
 
 def _read(folder: Path) -> StoredRun:
+    if is_series(folder):
+        raise SetupError(f"{folder}: holds a search or a sweep. {runs_within(folder)}")
     if not is_ours(folder):
         raise SetupError(
             f"{folder}: holds only LoadGen's logs, which lack the requests that a comparison "

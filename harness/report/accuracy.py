@@ -81,10 +81,13 @@ def _scores(run: StoredRun) -> Iterator[Block]:
             for index, metric in enumerate(metrics)
             if (own := [(name, each[metric]) for name, each in drawn if metric in each])
         ]
-        caption = "With 95% intervals."
+        caption = "With 95% intervals, where there are enough samples for one."
         if len(drawn) < len(subsets):
             caption += f" The largest {len(drawn)} of {len(subsets):,} subsets; {SCORES} has all."
-        x, y = Axis(", ".join(metrics)), Axis("", "category", downwards=True)
+        x, y = (
+            Axis(metrics[0] if len(metrics) == 1 else "score"),
+            Axis("", "category", downwards=True),
+        )
         yield chart("Accuracy by subset", x, y, traces, caption, wide=len(drawn) > 6)
     rows = [
         (clipped(name, 200), *(_estimate(own.get(metric)) for metric in scores.totals))
@@ -134,7 +137,7 @@ def _worst_first(judged: list[Judged], subsets: dict[int, str | None]) -> list[J
     """The subsets take turns, so that a large one cannot crowd the others out."""
     seen: Counter[tuple[str, str | None]] = Counter()
     ranks = {}
-    for row in sorted(judged, key=lambda row: sum(row.scores.values())):
+    for row in sorted(judged, key=lambda row: sum(row.points.values())):
         group = row.state, subsets[row.sample]
         ranks[row.sample] = _STATES.index(row.state), seen[group]
         seen[group] += 1
@@ -148,7 +151,8 @@ def _card(row: Judged, answer: Answer, text: str, prompt: Prompt) -> Card:
         "Extracted": None if row.extracted is None else str(row.extracted),
         "Reference": prompt.reference,
         "Key phrase": prompt.key_phrase,
-        "Scores": ", ".join(f"{name} {value:.3g}" for name, value in row.scores.items()) or None,
+        "Scores": ", ".join(f"{name} {value:.1f}" for name, value in row.points.items())
+        or None,
         "Why": row.detail,
         "Known fault of the official rules": row.fault,
     }

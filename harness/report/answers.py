@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from accuracy.rouge import ROUGE_NAMES
 from accuracy.run_files import REQUESTS, SAMPLE_SCORES, SAMPLES
 from dataset import DatasetError, load_tokenizer
 from harness.report.page import Card, clipped
@@ -42,6 +43,11 @@ class Judged:
     fault: str | None = None
     detail: str | None = None
     cut_off: bool = False
+
+    @property
+    def points(self) -> dict[str, float]:
+        """The scores from 0 to 100, as the run's totals are."""
+        return {name: (100 if name in ROUGE_NAMES else 1) * v for name, v in self.scores.items()}
 
     @property
     def state(self) -> str:

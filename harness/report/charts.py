@@ -2,6 +2,7 @@
 
 import html
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -78,12 +79,13 @@ def bars(
     intervals: Sequence[tuple[float, float] | None] = (),
 ) -> Trace:
     """Lying down, so that long labels fit. The y axis is a category."""
-    ends = [(value, each or (value, value)) for value, each in zip(values, intervals, strict=False)]
+    # A bar with no interval gets no whisker, since one of no length would claim certainty.
+    ends = [(v, each or (math.nan, math.nan)) for v, each in zip(values, intervals, strict=False)]
     return {
         "type": "bar",
         "orientation": "h",
         "name": _plain(name),
-        "y": [_plain(label) for label in labels],
+        "y": _distinct(map(_plain, labels)),
         "x": _short(values),
         "marker": {"color": paint},
         "error_x": {
@@ -121,11 +123,12 @@ def _axis(axis: Axis) -> dict[str, Any]:
         "rangemode": "tozero" if axis.from_zero else "normal",
         "autorange": "reversed" if axis.downwards else True,
         "automargin": True,
+        "ticklabelstandoff": 4,
         "gridcolor": "--rule",
         "zerolinecolor": "--rule",
     }
     if axis.kind == "category":
-        return layout | {"ticklabelstandoff": 6}
+        return layout
     return layout | {"tickformat": ",~r", "hoverformat": ",.5~r", "tickangle": 0}
 
 
@@ -134,6 +137,16 @@ def _plain(text: str) -> str:
     if len(text) > _LONGEST_LABEL:
         text = f"{text[: _LONGEST_LABEL // 2]}…{text[-_LONGEST_LABEL // 2 :]}"
     return html.escape(text, quote=False)
+
+
+def _distinct(labels: Iterable[str]) -> list[str]:
+    """Two that were shortened alike would share a bar."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for label in labels:
+        seen[label] += 1
+        distinct.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
+    return distinct
 
 
 def _short(values: Values) -> list[float | None]:

@@ -15,7 +15,10 @@ examples:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "run_dir", type=path, metavar="RUN_DIR", help="a run's folder, or one of LoadGen's logs"
+        "run_dir",
+        type=path,
+        metavar="RUN_DIR",
+        help="the folder of a run, a search, a sweep or LoadGen's logs",
     )
     parser.add_argument(
         "--output", type=html_path, metavar="FILE.html", help="(default: RUN_DIR/report.html)"

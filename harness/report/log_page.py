@@ -39,7 +39,6 @@ def log_page(folder: Path) -> Page:
         raise SetupError(f"{error}. Use the log as LoadGen wrote it.") from error
     values = log.values
     is_accuracy = values.get("effective_test_mode") == "AccuracyOnly"
-    reasons = [str(values[key]) for key in ("result_invalid_reason",) if key in values]
     return Page(
         title=f"{values.get('effective_scenario', 'LoadGen')} "
         + ("accuracy" if is_accuracy else "performance"),
@@ -47,7 +46,7 @@ def log_page(folder: Path) -> Page:
         verdict=_verdict(log, is_accuracy),
         opening=[
             Tiles(dict(_headlines(log))),
-            *notes("Why it is not valid", reasons, "bad"),
+            *notes("Why it is not valid", _reasons(log), "bad"),
             *notes("LoadGen's errors, which its verdict ignores", _counted(log.errors), "bad"),
             *notes("LoadGen's warnings", _counted(log.warnings), "caution"),
             Text("These logs hold no times of single requests, so there is no timeline."),
@@ -71,6 +70,15 @@ def _verdict(log: DetailLog, is_accuracy: bool) -> Cell | None:
     if validity == "VALID" and log.errors:
         return Cell("VALID, WITH ERRORS", tone="caution")
     return Cell(str(validity), tone="good" if validity == "VALID" else "bad")
+
+
+def _reasons(log: DetailLog) -> Iterator[str]:
+    """LoadGen gives no reason when only early stopping failed."""
+    keys = ["result_invalid_reason"]
+    if log.values.get("early_stopping_met") is False:
+        keys += [f"early_stopping_{kind}result" for kind in ("", "ttft_", "tpot_")]
+    texts = (" ".join(str(log.values.get(key, "")).split()) for key in keys)
+    return (text for text in dict.fromkeys(texts) if text and "successful" not in text)
 
 
 def _headlines(log: DetailLog) -> Iterator[tuple[str, Cell]]:

@@ -24,6 +24,8 @@ class Cell:
     text: str
     detail: str = ""
     tone: Tone = "plain"
+    link: str = ""
+    """In a table: the path of another page, relative to this one."""
 
 
 @dataclass(frozen=True, slots=True)

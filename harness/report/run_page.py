@@ -27,7 +27,7 @@ _MOST_ERRORS = 20
 def run_page(run: StoredRun) -> Page:
     result = run.result
     return Page(
-        title=f"{result.scenario} {result.mode}" if result.scenario else "Unfinished run",
+        title=_title(result),
         subtitle=what_ran(result) if result.model else str(run.folder),
         verdict=Cell(result.status.upper(), tone=STATUS_TONES[result.status]),
         opening=[
@@ -53,6 +53,13 @@ def run_page(run: StoredRun) -> Page:
     )
 
 
+def _title(result: RunResult) -> str:
+    if users := result.settings.get("concurrency"):
+        return f"Concurrency {users}"
+    kind = result.compliance or result.mode
+    return f"{result.scenario} {kind}" if result.scenario else "Unfinished run"
+
+
 def what_ran(result: RunResult) -> str:
     return f"{result.model} ({result.backend}), benchmark {result.benchmark}"
 
@@ -68,7 +75,7 @@ def limit_cell(ms: float, limit_ms: float | None, otherwise: str = "") -> Cell:
 def _headlines(run: StoredRun) -> Iterator[tuple[str, Cell]]:
     result, counts = run.result, run.result.requests
     yield from accuracy_tiles(result)
-    if result.mode == "performance":
+    if run.is_timed:
         if result.tokens_per_s is not None and result.requests_per_s is not None:
             rate = f"{result.requests_per_s:,.2f} requests/s"
             whole = result.tokens.output / (result.last_reply_s or math.inf)
@@ -82,10 +89,11 @@ def _headlines(run: StoredRun) -> Iterator[tuple[str, Cell]]:
                 median = f"p50 {format_ms(spread.p50)}"
                 yield f"{name} p99", limit_cell(spread.p99, run.limit_ms(name), median)
     limits = run.limit_ms("TTFT"), run.limit_ms("TPOT")
-    if any(limits) and result.tokens_per_s is not None and len(run.requests):
-        good = run.requests.within(*limits)
-        share = f"{good:,} within both limits"
-        yield "Goodput, requests/s", Cell(f"{good / run.requests.done_s.max():,.2f}", share)
+    if any(limits) and result.requests_per_s and result.last_reply_s and len(run.requests):
+        good, count = run.requests.within(*limits), len(run.requests)
+        # LoadGen's rate leaves out one request, and any time after the last query's reply.
+        goodput = good / count * min(result.requests_per_s, count / result.last_reply_s)
+        yield "Goodput, requests/s", Cell(f"{goodput:,.2f}", f"{good:,} within both limits")
     detail = f"of {counts.issued:,}" + (f"; {counts.failed:,} failed" if counts.failed else "")
     if result.last_reply_s is not None and not result.resumed:
         detail += f", in {format_ms(1000 * result.last_reply_s)}"
@@ -93,7 +101,7 @@ def _headlines(run: StoredRun) -> Iterator[tuple[str, Cell]]:
     if speculation := result.speculation:
         yield (
             "Tokens per step",
-            Cell(f"{speculation.tokens_per_step:.2f}", "plain decoding gives 1"),
+            Cell(f"{speculation.tokens_per_step:.2f}", "1 without speculation"),
         )
 
 
@@ -121,7 +129,7 @@ def _latency(run: StoredRun) -> Iterator[Block]:
         yield timing.distribution("TTFT", good.ttft_ms, result.ttft_ms, run.limit_ms("TTFT"))
         yield timing.distribution("TPOT", good.tpot_ms, result.tpot_ms, run.limit_ms("TPOT"))
     yield _spreads({"TTFT": result.ttft_ms, "TPOT": result.tpot_ms, "Latency": result.latency_ms})
-    if result.scenario == "Offline":
+    if run.is_burst:
         yield Text("Offline schedules every request at once, so TTFT is mostly time in the queue.")
     if len(good):
         limit_ms, length = run.limit_ms("TTFT"), Axis("prompt tokens", from_zero=False)
@@ -145,7 +153,7 @@ def _over_time(run: StoredRun) -> Iterator[Block]:
     if unended := counts.issued - counts.completed - counts.failed:
         yield Text(f"The charts lack the {unended:,} that had not ended when the run stopped.")
     if result.resumed:
-        yield Text(f"The charts lack the {result.resumed:,} from before --resume.")
+        yield Text(f"All charts lack the {result.resumed:,} from before --resume.")
     yield from timing.over_time(run.requests)
     yield timing.timeline(run.requests)
 
@@ -153,7 +161,7 @@ def _over_time(run: StoredRun) -> Iterator[Block]:
 def _speculation(result: RunResult) -> Iterator[Block]:
     if not (speculation := result.speculation):
         return
-    yield Text(f"{speculation}.".capitalize())
+    yield Text(f"Speculation: {speculation}.")
     if rates := speculation.acceptance_by_position:
         drafts = enumerate(speculation.drafts_by_position, start=1)
         labels = [f"draft {position} (of {count:,})" for position, count in drafts]
@@ -184,6 +192,7 @@ def _endpoints(result: RunResult) -> Iterator[Block]:
     if rows:
         times = ("TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99")
         yield Table(("Endpoint", "Completed", "Failed", "Tokens/s", *times), rows)
+        yield Text("These times are the harness's own, a little below those that LoadGen takes.")
 
 
 def _harness(run: StoredRun) -> Iterator[Block]:

@@ -4,23 +4,31 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from accuracy.run_files import REQUESTS, RESULT
+from accuracy.run_files import REQUESTS, RESULT, SAMPLES
 from harness.errors import SetupError
 from harness.ledger import Row
+from harness.load import Mode
 from harness.metrics import by_endpoint, measure, spread
 from harness.report.requests import Requests
 from harness.result import ClientCost, RequestCounts, RunResult, TokenCounts
-from harness.run_folder import DETAIL_LOG
+from harness.run_folder import DETAIL_LOG, is_series
 
 T = TypeVar("T")
 
 _FORMAT = 1
 _ADDED_SINCE = {"warnings": [], "retokenized": 0, "resumed": 0, "endpoints": []}
 _PARTS = ("performance", "performance/run_1", "accuracy")
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a number")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +42,20 @@ class StoredRun:
     def load(self) -> dict[str, Any]:
         return self.result.settings.get("loadgen") or {}
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether its speed is a result."""
+        return self.result.mode == "performance" and not self.result.compliance
+
+    @property
+    def is_burst(self) -> bool:
+        """Whether every request was due at the start. A sweep's points are Offline, and are not."""
+        return self.result.scenario == "Offline" and not self.result.settings.get("concurrency")
+
     def limit_ms(self, name: str) -> float | None:
         """Of TTFT or TPOT, where one binds."""
         limit = self.load.get(f"{name.lower()}_limit_ms")
-        return limit if self.result.mode == "performance" else None
+        return limit if self.is_timed else None
 
 
 def is_ours(folder: Path) -> bool:
@@ -50,21 +68,33 @@ def find_runs(path: Path) -> list[Path]:
         path = path.parent
     if not path.is_dir():
         raise SetupError(f"{path}: is not a folder. Name the folder of a run.")
+    if is_series(path):
+        return [path]
     for folders in ([path], [path / part for part in _PARTS]):
         if found := [f for f in folders if is_ours(f) or (f / DETAIL_LOG).is_file()]:
             return found
-    raise SetupError(f"{path}: holds no {RESULT} and no {DETAIL_LOG}. Name the folder of a run.")
+    raise SetupError(f"{path}: holds no {RESULT} and no {DETAIL_LOG}. {runs_within(path)}")
+
+
+def runs_within(folder: Path) -> str:
+    """Advice on what to name instead."""
+    found = (path.parent for depth in ("*", "*/*") for path in folder.glob(f"{depth}/{DETAIL_LOG}"))
+    example = min(found, default=None)
+    return f"Name the folder of a run{f', such as {example}' if example else ''}."
 
 
 def read_run(folder: Path) -> StoredRun:
     rows = list(read_lines(folder / REQUESTS, Row))
-    result = _read_result(folder / RESULT) if (folder / RESULT).exists() else _unfinished(rows)
+    if (folder / RESULT).exists():
+        result = _read_result(folder / RESULT)
+    else:
+        result = _unfinished(rows, "accuracy" if (folder / SAMPLES).exists() else "performance")
     return StoredRun(folder, result, Requests.of(rows[result.resumed :]))
 
 
 def read_json(path: Path, kind: type[T]) -> T:
     try:
-        return msgspec.convert(json.loads(path.read_bytes()), kind)
+        return msgspec.convert(_DECODER.decode(path.read_text(encoding="utf-8-sig")), kind)
     except OSError as error:
         raise _unreadable(path, error) from error
     except (ValueError, RecursionError) as error:
@@ -78,7 +108,7 @@ def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
             for number, line in enumerate(file, start=1):
                 try:
                     if line.strip():
-                        yield msgspec.convert(json.loads(line), kind)
+                        yield msgspec.convert(_DECODER.decode(line), kind)
                 except (ValueError, RecursionError) as error:
                     if line.endswith("\n"):
                         raise _damaged(f"{path}:{number}", error) from error
@@ -100,14 +130,14 @@ def _read_result(path: Path) -> RunResult:
         raise _damaged(path, error) from error
 
 
-def _unfinished(rows: list[Row]) -> RunResult:
+def _unfinished(rows: list[Row], mode: Mode) -> RunResult:
     """What the rows alone tell."""
     completed, figures = [row for row in rows if row.error is None], measure(rows, whole=False)
     lag = spread(row.sent_s - row.scheduled_s for row in rows)
     return RunResult(
         benchmark="",
         scenario="",
-        mode="performance",
+        mode=mode,
         backend="",
         model="",
         status="interrupted",

@@ -33,7 +33,9 @@ def distribution(name: str, ms: Column, spread: Spread, limit_ms: float | None) 
     if limit_ms:
         traces.append(series(f"limit {format_ms(limit_ms)}", [limit_ms] * 2, height, "dashed", BAD))
         over = int(np.sum(ms > limit_ms))
-        caption = f"{over:,} of {len(ms):,} requests ({over / len(ms):.1%}) are over the limit."
+        caption = (
+            f"{over:,} of {len(ms):,} requests ({100 * over / len(ms):.3g}%) are over the limit."
+        )
     return chart(f"{name} distribution", axis, Axis("requests"), traces, caption)
 
 
@@ -55,7 +57,7 @@ def over_time(requests: Requests) -> Iterator[Chart]:
 
 
 def timeline(requests: Requests) -> Chart:
-    lanes = _thinned(np.where(requests.failed, np.inf, requests.latency_ms), _LANES)
+    lanes, caption = _lanes(requests)
     shown = requests[lanes]
     first = np.where(np.isnan(shown.first_token_s), shown.done_s, shown.first_token_s)
     failed, width = shown.failed, float(np.clip(200 / len(lanes), 1.2, 10))
@@ -77,8 +79,20 @@ def timeline(requests: Requests) -> Chart:
         if len(picked)
     ]
     order = Axis("request, in order of arrival", from_zero=False, downwards=True)
-    caption = _thinning(len(lanes), len(requests), "slowest or failed")
-    return chart("Request timeline", Axis("time (s)"), order, traces, caption, wide=True)
+    time = Axis("time (s)", from_zero=not lanes[0])
+    return chart("Request timeline", time, order, traces, caption, wide=True)
+
+
+def _lanes(requests: Requests) -> tuple[Column, str]:
+    """Which requests to draw, and a caption. Over a long run each would be under a pixel wide."""
+    count, failed = len(requests), requests.failed
+    if count <= _LANES or np.median(requests.latency_ms) / 1000 > requests.done_s.max() / 100:
+        lanes = _thinned(np.where(failed, np.inf, requests.latency_ms), _LANES)
+        return lanes, _thinning(len(lanes), count, "slowest or failed")
+    worst = int(np.argmax(failed if failed.any() else requests.ttft_ms))
+    start = min(max(worst - _LANES // 2, 0), count - _LANES)
+    around = "first failure" if failed.any() else "longest TTFT"
+    return np.arange(start, start + _LANES), f"{_LANES} of {count:,} requests, around the {around}."
 
 
 def ttft_against(

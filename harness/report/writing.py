@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness.console import say, warn
-from harness.run_folder import REPORT
+from harness.run_folder import REPORT, is_series
 
 
 def write_report(folder: Path, output: Path | None = None) -> Path:
@@ -12,7 +12,12 @@ def write_report(folder: Path, output: Path | None = None) -> Path:
     from harness.report.run_page import run_page
     from harness.report.stored import is_ours, read_run
 
-    page = run_page(read_run(folder)) if is_ours(folder) else log_page(folder)
+    if is_series(folder):
+        from harness.tuning.pages import series_page
+
+        page = series_page(folder)
+    else:
+        page = run_page(read_run(folder)) if is_ours(folder) else log_page(folder)
     write_html(page, output := output or folder / REPORT)
     return output
 

@@ -1,0 +1,50 @@
+"""Runs of a simulated server, whose true speed is known. Only its noise differs between seeds."""
+
+import heapq
+import json
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from harness.ledger import Row
+from harness.metrics import measure
+from harness.report.stored import read_run
+
+
+def simulate(seed, count=400, *, qps=None, slots=8, slowdown=1.0, noise=0.2, memory=0.0):
+    """Offline unless given `qps`. `memory` is how much of one request's noise the next inherits."""
+    work, luck = np.random.default_rng(0), np.random.default_rng([1, seed])
+    arrivals = np.cumsum(work.exponential(1 / qps, count)) if qps else np.zeros(count)
+    lengths = work.integers(10, 60, count).tolist()
+    shocks = luck.normal(0, noise, count + 1)
+    free, drift, rows = [0.0] * slots, shocks[-1], []
+    for index, arrival in enumerate(arrivals.tolist()):
+        drift = memory * drift + (1 - memory**2) ** 0.5 * shocks[index]
+        pace = slowdown * float(np.exp(drift))
+        first = max(arrival, heapq.heappop(free)) + 0.05 * pace
+        done = first + 0.01 * pace * (lengths[index] - 1)
+        heapq.heappush(free, done)
+        rows.append(
+            Row(
+                sample=index,
+                scheduled_s=arrival,
+                sent_s=arrival,
+                first_token_s=first,
+                done_s=done,
+                input_tokens=20 + index % 50,
+                output_tokens=lengths[index],
+                finish_reason="stop",
+                error=None,
+            )
+        )
+    return rows
+
+
+def write_run(folder, rows, scenario="Offline", **fields):
+    """A whole, valid run of these rows, unless `fields` say otherwise."""
+    folder.mkdir(parents=True)
+    (folder / "requests.jsonl").write_text("".join(f"{json.dumps(asdict(r))}\n" for r in rows))
+    whole = vars(measure(rows, whole=True)) | {"status": "valid", "reasons": []}
+    named = {"scenario": scenario, "model": "simulated", "backend": "none", "benchmark": "none"}
+    replace(read_run(folder).result, **whole | named | fields).save(folder / "result.json")
+    return folder
