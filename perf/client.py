@@ -6,6 +6,7 @@ counts TTFT from its own send. A peer's path is that of a virtual environment wh
 
 import argparse
 import json
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -101,7 +102,10 @@ def main() -> None:
         ):
             command, read_ttft_ms = make(args, server, Path(tmp))
             cost = run_metered(command, [server], Path(tmp))
-            error = spread((ms - TTFT_MS) / 1000 for ms in read_ttft_ms())
+            ttft_ms = read_ttft_ms()
+        if len(ttft_ms) != args.requests:
+            sys.exit(f"{make.__name__} completed {len(ttft_ms)} of {args.requests} requests")
+        error = spread((ms - TTFT_MS) / 1000 for ms in ttft_ms)
         assert error
         our_cpu_s = our_cpu_s or cost.cpu_s
         print(

@@ -96,6 +96,8 @@ def run_metered(command: Sequence[str], servers: Sequence[Server], folder: Path)
             ended = sum(cpu_by_pid.values())
     if client.returncode:
         sys.exit(f"{command[0]} ended with status {client.returncode}:\n{log.read_text()[-3000:]}")
+    if not files or ended <= began:
+        sys.exit(f"{command[0]} had too few streams, or had them too briefly, to be metered")
     return Cost(ended - began, rss / 2**20)
 
 

@@ -139,7 +139,7 @@ def read_openai(data: bytes, reply: Transcript) -> None:
                 reply.reasoning.append(thought)
         if choice.finish_reason:
             reply.finish_reason = choice.finish_reason
-            if pace := choice.avg_decoded_tokens_per_iter:
+            if (pace := choice.avg_decoded_tokens_per_iter or 0) >= 1:
                 reply.decode_steps = _steps_at(pace)
     # Counts that come before the finish reason are running ones, or zeros.
     if reply.finish_reason:

@@ -205,6 +205,12 @@ def test_events_need_no_label(label):
     assert replay([page(body, headers=label)]) == ("a", [], "stop", None, None)
 
 
+def test_a_pace_below_one_token_a_pass_is_ignored():
+    choice = {"text": "a", "finish_reason": "stop", "avg_decoded_tokens_per_iter": 1e-320}
+    wire = sse({"choices": [choice], "usage": {"completion_tokens": 9}})
+    assert replay([wire]) == ("a", [], "stop", None, 9)
+
+
 def test_an_output_count_of_zero_is_no_count():
     usage = {"prompt_tokens": 5, "completion_tokens": 0}
     wire = sse({"choices": [{"text": "a b", "finish_reason": "stop"}], "usage": usage})
