@@ -22,13 +22,16 @@ def rouge(reply: str, reference: str) -> dict[str, float]:
     reply_lines, reference_lines = _tokens_by_sentence(reply), _tokens_by_sentence(reference)
     ours, theirs = list(chain(*reply_lines)), list(chain(*reference_lines))
     total = len(ours) + len(theirs)
-    in_order = chain.from_iterable(_union_lcs(line, reply_lines) for line in reference_lines)
     counts = Counter(ours)
+    in_order = by_sentence = lcs_length(theirs, ours)
+    if in_order and len(reply_lines) + len(reference_lines) > 2:
+        united = chain.from_iterable(_union_lcs(line, reply_lines) for line in reference_lines)
+        by_sentence = _overlap(counts, Counter(united))
     return {
         "rouge1": _f1(_overlap(counts, Counter(theirs)), total),
         "rouge2": _f1(_overlap(Counter(pairwise(ours)), Counter(pairwise(theirs))), total - 2),
-        "rougeL": _f1(lcs_length(theirs, ours), total),
-        "rougeLsum": _f1(_overlap(counts, Counter(in_order)), total),
+        "rougeL": _f1(in_order, total),
+        "rougeLsum": _f1(by_sentence, total),
     }
 
 

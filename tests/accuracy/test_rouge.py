@@ -48,7 +48,8 @@ def plain_lcs_length(first, second):
 @given(TOKENS, TOKENS)
 def test_the_bit_parallel_lcs_equals_the_plain_one(first, second):
     assert lcs_length(first, second) == plain_lcs_length(first, second)
-    scores = rouge(" ".join(first), " ".join(second))
+    # A second sentence that matches nothing makes rougeLsum trace the same LCS.
+    scores = rouge(" ".join([*first, "\nz"]), " ".join(second))
     assert scores["rougeLsum"] == scores["rougeL"]
 
 
@@ -76,3 +77,17 @@ def test_sentences():
         'He said "no."',
         "Then... nothing",
     ]
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "It was Jan. 5 in Washington, D.C. when Warner Bros. Pictures left.",
+        "He is in the U.S.| The rest, e.g.| Ann, are not.",
+        "It is B.| The bag of J. Smith holds 3. or so.",
+        "**Done.|** Wait...| It ends (here.)| Now",
+    ],
+)
+def test_sentences_end_where_nltk_ends_them(marked):
+    lines = one_sentence_a_line(marked.replace("|", "")).split("\n")
+    assert lines == [sentence.strip() for sentence in marked.split("|")]
