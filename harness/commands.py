@@ -21,6 +21,7 @@ from harness.errors import Exit, SetupError
 from harness.report import cli as report_command
 from harness.submit import flags as submit_flags
 from harness.tasks import run_interruptibly
+from harness.tuning import flags as tuning_flags
 from mtp_engine.flags import add_engine_flags
 from mtp_engine.server import cli as serve_command
 from submission_checker import cli as check_command
@@ -101,6 +102,20 @@ def build_parser() -> argparse.ArgumentParser:
     flags.add_compliance_flag(run)
     _add_what_to_run(run)
 
+    peak = add_command(
+        "find-peak", "find the highest valid Server rate", tuning_flags.PEAK_EXAMPLES
+    )
+    peak.set_defaults(command=_find_peak)
+    tuning_flags.add_peak_flags(peak)
+    _add_what_to_run(peak, scoring=False)
+
+    sweep = add_command(
+        "sweep", "run at several levels of concurrency", tuning_flags.SWEEP_EXAMPLES
+    )
+    sweep.set_defaults(command=_sweep)
+    tuning_flags.add_sweep_flags(sweep)
+    _add_what_to_run(sweep, scoring=False)
+
     prepare = add_command("prepare", "tokenize a data set and show its lengths", _PREPARE_EXAMPLES)
     prepare.set_defaults(command=_prepare)
     flags.add_benchmark_flags(prepare)
@@ -149,13 +164,14 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_what_to_run(parser: argparse.ArgumentParser) -> None:
+def _add_what_to_run(parser: argparse.ArgumentParser, *, scoring: bool = True) -> None:
     flags.add_benchmark_flags(parser)
     flags.add_data_flags(parser, generating=True)
     flags.add_load_flags(parser)
     add_backend_flags(parser)
     add_engine_flags(parser)
-    score_command.add_scoring_flags(parser)
+    if scoring:
+        score_command.add_scoring_flags(parser)
     add_aliases(parser, generating=True)
 
 
@@ -173,9 +189,26 @@ def _run(args: argparse.Namespace) -> Exit:
 
     settle_scenario(args)
     settings = resolve_settings(args)
-    _speculate_by_the_rules(args, settings)
-    results = run_interruptibly(Runner(settings, make_backend(args, settings.model)).run())
+    results = run_interruptibly(Runner(settings, _backend_for(args, [settings])).run())
     return Exit.VALID if all(result.status == "valid" for result in results) else Exit.NOT_VALID
+
+
+def _find_peak(args: argparse.Namespace) -> Exit:
+    from harness.tuning.command import run_find_peak
+
+    return run_find_peak(args, partial(_backend_for, args))
+
+
+def _sweep(args: argparse.Namespace) -> Exit:
+    from harness.tuning.command import run_sweep
+
+    return run_sweep(args, partial(_backend_for, args))
+
+
+def _backend_for(args: argparse.Namespace, each: Sequence["Settings"]) -> Backend:
+    for settings in each:
+        _speculate_by_the_rules(args, settings)
+    return make_backend(args, each[0].model)
 
 
 def _speculate_by_the_rules(args: argparse.Namespace, settings: "Settings") -> None:
@@ -189,12 +222,7 @@ def _speculate_by_the_rules(args: argparse.Namespace, settings: "Settings") -> N
 def _submit(args: argparse.Namespace) -> Exit:
     from harness.submit.command import submit
 
-    def backend_for(each: Sequence["Settings"]) -> Backend:
-        for settings in each:
-            _speculate_by_the_rules(args, settings)
-        return make_backend(args, each[0].model)
-
-    return submit(args, backend_for)
+    return submit(args, partial(_backend_for, args))
 
 
 def _prepare(args: argparse.Namespace) -> Exit:

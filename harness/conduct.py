@@ -23,6 +23,7 @@ from harness.ledger import Ledger
 from harness.load import EARLY_STOPPING_QUERIES, Mode
 from harness.loadgen import check_schedule, start_loadgen
 from harness.progress import show_progress
+from harness.referee import CalledOff
 from harness.report.writing import report_after_run
 from harness.result import RunResult
 from harness.run import Run
@@ -45,9 +46,9 @@ async def conduct(
     """Into a folder that has been claimed. Cancelled, it saves what it has."""
     load = settings.load.for_samples(len(workload.samples))
     run = Run(settings, mode, folder, load, session.info, workload)
-    course = _Course(session, run, workload)
     if mode == "performance":
-        return report(run, await course.follow())
+        return await time_run(session, run)
+    course = _Course(session, run, workload)
     with resume.locked(folder):
         course.prepare_for_accuracy()
         result = await course.follow()
@@ -56,6 +57,12 @@ async def conduct(
         say("The same command with --resume generates only the replies that are missing.")
         return result
     return report(run, *await _score(run, result))
+
+
+async def time_run(session: Session, run: Run) -> RunResult:
+    """`conduct`, for a performance run that the caller has set up."""
+    assert run.workload is not None
+    return report(run, await _Course(session, run, run.workload).follow())
 
 
 class _Course:
@@ -86,6 +93,8 @@ class _Course:
             if run.mode == "performance" and run.load.target_qps is None:
                 return run.finished(await self._measure_self_sized())
             return run.finished(await self._measure())
+        except CalledOff as ruling:
+            return run.called_off(str(ruling))
         except (BackendError, LoadGenError, LogError, OSError) as error:
             return run.aborted(error)
         except asyncio.CancelledError:
@@ -95,7 +104,8 @@ class _Course:
     async def _measure_self_sized(self) -> DetailLog:
         run = self._run
         if run.load.min_duration_ms:
-            say("Probing the backend's speed, to size the run")
+            if not run.quiet:
+                say("Probing the backend's speed, to size the run")
             probing = probe(self._client, self._workload, run.load, run.max_concurrency)
             run.load = sized(run.load, await guarded(probing, self._client.watch()))
         log = await self._measure()
@@ -115,7 +125,10 @@ class _Course:
         run, backend, total = self._run, self._session.backend, len(self._workload.samples)
         planned = run.load.planned_queries(run.mode, total)
         label = f"{run.settings.scenario} {run.settings.compliance or run.mode}"
-        _announce(run, label, planned)
+        if run.quiet:
+            label = run.folder.name
+        else:
+            _announce(run, label, planned)
         (run.folder / run_folder.USER_CONF).write_text(run.load.as_user_conf(total))
         if isinstance(backend, Metered):
             await backend.begin_run()
@@ -130,6 +143,8 @@ class _Course:
                     max_concurrency=run.max_concurrency,
                     accuracy=run.mode == "accuracy",
                     answered=self._answered,
+                    closed_loop=run.settings.closed_loop,
+                    referee=run.referee,
                 )
                 await guarded(sut.serve(), show_progress(label, planned, ledger, self._client))
         if isinstance(backend, Metered):
@@ -179,6 +194,7 @@ async def _score(run: Run, result: RunResult) -> tuple[RunResult, Score | None]:
 
 def report(run: Run, result: RunResult, score: Score | None = None) -> RunResult:
     result.save(run.folder / run_files.RESULT)
-    print_summary(result, run.folder, score)
+    if not run.quiet:
+        print_summary(result, run.folder, score)
     report_after_run(run.folder)
     return result

@@ -90,6 +90,8 @@ def _of_the_data(data: Data) -> Iterator[str]:
 def _of_the_load(settings: Settings) -> Iterator[str]:
     """The rate is the runner's to choose, and so is a run longer than the minimum."""
     load, rules, defined_s = settings.load, settings.rules, settings.benchmark.min_duration_s
+    if settings.closed_loop:
+        yield f"requests are sent in a closed loop, {settings.max_concurrency} at a time"
     if load.min_duration_ms < round(1000 * defined_s):
         yield f"the minimum duration is {load.min_duration_s:g} s, not {defined_s:g} s"
     least = rules.min_queries or EARLY_STOPPING_QUERIES[load.scenario]

@@ -48,7 +48,11 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--accuracy", action="store_true", help="short for --mode accuracy")
     add_round_flag(parser)
     add_scorer_flag(parser)
-    add(
+    add_output_flag(parser)
+
+
+def add_output_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--output-dir",
         type=path,
         metavar="DIR",

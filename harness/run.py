@@ -1,7 +1,7 @@
 """One mode's run, as far as it has come, and the result that this makes."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from harness.deviations import accuracy_ceilings, accuracy_targets, deviations
 from harness.ledger import Ledger
 from harness.load import Load, Mode
 from harness.metrics import by_endpoint, measure, spread, with_loadgen_figures
+from harness.referee import Referee
 from harness.result import ClientCost, RequestCounts, RunResult, Status, TokenCounts
 from harness.settings import Settings
 from harness.speculation import Speculation, by_server
@@ -32,6 +33,10 @@ class Run:
     """The load in the settings, with the rate filled in where the run sized itself."""
     info: BackendInfo | None = None
     workload: Workload | None = None
+    referee: Referee | None = None
+    quiet: bool = False
+    """Whether it is one of a series, which prints a summary of its own."""
+    is_aborted: bool = field(init=False, default=False)
     ledger: Ledger = field(init=False)
     cautions: Cautions = field(init=False, default_factory=Cautions)
     readings: Readings = field(init=False, default_factory=Readings)
@@ -41,7 +46,7 @@ class Run:
 
     @property
     def max_concurrency(self) -> int | None:
-        limits = (self.settings.max_concurrency, self.info and self.info.max_concurrency)
+        limits = (self.settings.max_concurrency, self.info.max_concurrency if self.info else None)
         return min(filter(None, limits), default=None)
 
     def start_afresh(self) -> None:
@@ -58,7 +63,12 @@ class Run:
             reasons = missed_rules(log, self.load) + logged_errors(log)
         return self._result("invalid" if reasons else "valid", reasons, log)
 
+    def called_off(self, reason: str) -> RunResult:
+        status: Status = "failed" if self.ledger.failed else "invalid"
+        return self._result(status, [reason, *failure_reasons(self.ledger.rows)])
+
     def aborted(self, cause: Exception) -> RunResult:
+        self.is_aborted = True
         reasons = failure_reasons(self.ledger.rows)
         if not any(str(cause) in reason for reason in reasons):
             reasons.insert(0, str(cause))
@@ -82,7 +92,10 @@ class Run:
         )
         figures = measure(rows, whole=log is not None and not ledger.resumed)
         if log is not None and self.mode == "performance":
-            figures = with_loadgen_figures(figures, log, tokens.output)
+            logged = with_loadgen_figures(figures, log, tokens.output)
+            # To LoadGen a closed loop is Offline, where every request is due at the start.
+            is_ours = self.settings.closed_loop
+            figures = replace(logged, latency_ms=figures.latency_ms) if is_ours else logged
         speculation = self._speculation()
         return RunResult(
             benchmark=self.settings.benchmark.name,
@@ -118,11 +131,11 @@ class Run:
     def _speculation(self) -> Speculation | None:
         steps = self.info.speculative_steps if self.info else 0
         read = self.readings.speculation
-        return self.ledger.drafts.summary(steps) or (read and by_server(read, steps))
+        return self.ledger.drafts.summary(steps) or (by_server(read, steps) if read else None)
 
     def _deviations(self, speculation: Speculation | None) -> Iterator[str]:
         settings, info, workload = self.settings, self.info, self.workload
-        yield from deviations(settings, self.mode, workload and workload.prepared, info)
+        yield from deviations(settings, self.mode, workload.prepared if workload else None, info)
         if info is None or workload is None:
             return
         yield from info.deviations
@@ -147,12 +160,13 @@ class Run:
                     "If the server takes more at once, raise the hard limit on open files"
                 )
         if self.mode == "performance" and not self.settings.compliance:
-            paced = self.load.scenario != "Offline"
+            paced = self.load.scenario != "Offline" or self.settings.closed_loop
             yield from bottlenecks(self.ledger.rows, self.readings, paced=paced, limit=limit)
 
     def _effective_settings(self) -> dict[str, Any]:
         settings, data = self.settings, self.settings.data
-        prepared, command = self.workload and self.workload.prepared, settings.serving.launch
+        prepared = self.workload.prepared if self.workload else None
+        command = settings.serving.launch
         return {
             "round": settings.round,
             **data.as_settings(),
@@ -165,6 +179,7 @@ class Run:
             "loadgen": asdict(self.load),
             "self_sized": self.load.target_qps != settings.load.target_qps,
             "max_concurrency": settings.max_concurrency,
+            "concurrency": settings.max_concurrency if settings.closed_loop else None,
             "stall_timeout_s": settings.stall_timeout_s,
             "context_length": self.info and self.info.context_length,
             "prompt_form": self.workload and self.workload.prompt_form,

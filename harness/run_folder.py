@@ -19,17 +19,28 @@ SERVER_LOG = "server.log"
 USER_CONF = "user.conf"
 LOADGEN_LOGS = "mlperf_log_*"
 DETAIL_LOG = "mlperf_log_detail.txt"
+PEAK = "peak.json"
+SWEEP = "sweep.json"
 
 _WRITTEN = (RESULT, REQUESTS, SAMPLES, USER_CONF, ACCURACY_TXT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS)
 _AUDITED = (AUDIT_CONFIG, *COMPLIANCE_TESTS)
+_RESUMABLE = (RESUME, PEAK, SWEEP)
 
 
 class OutputDir:
     """The folder of each mode. Making it claims the first, so two runs cannot share it."""
 
     def __init__(
-        self, path: Path | None, label: str, modes: Sequence[Mode], *, resuming: bool = False
+        self,
+        path: Path | None,
+        label: str,
+        modes: Sequence[Mode],
+        *,
+        resuming: bool = False,
+        marker: str = REQUESTS,
     ) -> None:
+        """A claim is an empty file, named `marker`."""
+        self._marker = marker
         self._made: list[Path] = []
         if resuming and path:
             self.path, self.folders = path, {modes[0]: path}
@@ -47,8 +58,8 @@ class OutputDir:
         folder = self.folders[mode]
         self._made += [path for path in reversed((folder, *folder.parents)) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / REQUESTS).touch(exist_ok=False)
-        self._made.append(folder / REQUESTS)
+        (folder / self._marker).touch(exist_ok=False)
+        self._made.append(folder / self._marker)
 
     def release(self) -> None:
         """Undo the claim of a run that could not start, so that the same command can run again."""
@@ -71,6 +82,11 @@ class OutputDir:
         return path
 
 
+def is_series(folder: Path) -> bool:
+    """Whether `find-peak` or `sweep` wrote it. Its runs are the folders within."""
+    return (folder / PEAK).is_file() or (folder / SWEEP).is_file()
+
+
 def clear_outcome(folder: Path) -> None:
     """Of an unfinished run that is about to go on."""
     for pattern in (RESULT, REPORT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS):
@@ -82,14 +98,12 @@ def _check_unused(path: Path) -> Path:
     for folder in (path, *(path / name for name in MODES)):
         if folder.exists() and not folder.is_dir():
             raise SetupError(f"{folder} is a file, not a folder. Choose another --output-dir.")
-        for found in itertools.chain.from_iterable(map(folder.glob, (*_WRITTEN, *_AUDITED))):
+        patterns = (*_WRITTEN, *_AUDITED, PEAK, SWEEP)
+        for found in itertools.chain.from_iterable(map(folder.glob, patterns)):
+            resumes = any((folder / name).exists() for name in _RESUMABLE)
             raise SetupError(
                 f"{found} already exists, and a run never overwrites. "
                 "Choose another --output-dir, or leave it out for a fresh one."
-                + (
-                    " --resume goes on with an unfinished one."
-                    if (folder / RESUME).exists()
-                    else ""
-                )
+                + (" --resume goes on with an unfinished one." if resumes else "")
             )
     return path

@@ -16,7 +16,7 @@ from harness.errors import SetupError
 from harness.load import EARLY_STOPPING_QUERIES, MODES, Load, Mode
 from harness.user_conf import read_user_conf
 
-_MOST_QUERIES = 20_000_000
+MOST_QUERIES = 20_000_000
 """LoadGen builds every query in memory before it starts."""
 
 _DataReader = Callable[[argparse.Namespace, Benchmark], Data]
@@ -43,6 +43,8 @@ class Settings:
     load: Load
     user_conf: Path | None
     max_concurrency: int | None
+    closed_loop: bool = False
+    """Offline's requests are shared among `max_concurrency` users, who each wait for a reply."""
     stall_timeout_s: float
 
     @property
@@ -158,9 +160,9 @@ def _check_load(settings: Settings) -> None:
                 + (line if load.target_qps is None else "")
             )
     queries = max(load.min_queries, (load.target_qps or 0) * load.min_duration_s)
-    if timed and queries > _MOST_QUERIES:
+    if timed and queries > MOST_QUERIES:
         raise SetupError(
-            f"this run would have {queries:,.0f} queries, and the most is {_MOST_QUERIES:,}. "
+            f"this run would have {queries:,.0f} queries, and the most is {MOST_QUERIES:,}. "
             "Lower --target-qps, --min-duration or --min-queries."
         )
 

@@ -5,7 +5,9 @@ import itertools
 import random
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
@@ -14,6 +16,7 @@ from harness.cautions import Cautions
 from harness.client import Client
 from harness.ledger import Ledger, Row
 from harness.loadgen import LoadGen, Query
+from harness.referee import CalledOff, Open, Referee
 from harness.reply import Reply
 from harness.tasks import first_error, guarded
 from harness.workload import Workload
@@ -26,6 +29,7 @@ _BACK_OFF_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 _LONGEST_RETRY_AFTER_S = 600.0
 _HOPELESS_FAILURES = 20
 _HOPELESS_S = 30.0
+_LOOK_EVERY_S = 0.05
 
 
 class Sut:
@@ -40,11 +44,18 @@ class Sut:
         max_concurrency: int | None,
         accuracy: bool,
         answered: Answered,
+        closed_loop: bool = False,
+        referee: Referee | None = None,
     ) -> None:
-        """An `accuracy` run keeps its replies, and retries."""
+        """An `accuracy` run keeps its replies, and retries.
+
+        In a `closed_loop` each slot is a user, whose next request falls due as their last ends.
+        """
         self._loadgen, self._client, self._workload = loadgen, client, workload
         self._ledger, self._cautions = ledger, cautions
         self._accuracy, self._answered = accuracy, answered
+        self._closed_loop, self._referee = closed_loop, referee
+        self._free_since_s = deque([0.0] * (max_concurrency or 0) if closed_loop else ())
         self._slots = asyncio.Semaphore(max_concurrency or sys.maxsize)
         self._waiting: asyncio.Queue[Query] = asyncio.Queue()
         self._in_flight: dict[Query, list[Reply]] = {}
@@ -54,12 +65,37 @@ class Sut:
     async def serve(self) -> None:
         """Answer queries until LoadGen ends the run, or the backend can no longer."""
         try:
-            await guarded(self._receive(), self._dispatch(), self._client.watch())
+            await guarded(self._play(), self._dispatch(), self._client.watch())
         except BackendError as error:
             for query, attempts in self._in_flight.items():
                 attempts[-1].fail(error)
                 self._record(query, attempts)
             raise
+
+    async def _play(self) -> None:
+        if self._referee is None:
+            return await self._receive()
+        try:
+            await guarded(self._receive(), self._consult(self._referee))
+        except CalledOff:
+            # Cancelling the rest would drop the slowest requests from the figures, and some
+            # servers would go on with them during the next run.
+            while len(self._ledger.rows) < self._ledger.issued:
+                await asyncio.sleep(_LOOK_EVERY_S)
+            raise
+
+    async def _consult(self, referee: Referee) -> NoReturn:
+        ledger, clock = self._ledger, self._loadgen.clock
+        while True:
+            await asyncio.sleep(_LOOK_EVERY_S)
+            now_s = clock.since_start(time.monotonic())
+            if reason := referee.ruling(now_s, ledger.issued, ledger.rows, self._open()):
+                raise CalledOff(reason)
+
+    def _open(self) -> Iterator[Open]:
+        for query, attempts in self._in_flight.items():
+            first = attempts[-1].first_token_at
+            yield query.scheduled_s, first and self._loadgen.clock.since_start(first)
 
     async def _receive(self) -> None:
         async for query in self._loadgen.queries():
@@ -76,8 +112,10 @@ class Sut:
             async with asyncio.TaskGroup() as answers:
                 for number in itertools.count(1):
                     query = await self._waiting.get()
-                    self._ledger.held_back |= self._slots.locked()
+                    self._ledger.held_back |= self._slots.locked() and not self._closed_loop
                     await self._slots.acquire()
+                    if self._closed_loop:
+                        query = replace(query, scheduled_s=self._free_since_s.popleft())
                     answers.create_task(self._answer(query))
                     # Offline's queries all come at once, and must not hold up the first replies.
                     if number % _BURST == 0:
@@ -102,8 +140,10 @@ class Sut:
         else:
             self._loadgen.complete(query, reply.token_ids, reply.output_tokens)
             self._cautions.add(query.sample, request, reply, self._client.transcriber)
-        self._slots.release()
         self._record(query, self._in_flight.pop(query))
+        if self._closed_loop:
+            self._free_since_s.append(self._ledger.rows[-1].done_s)
+        self._slots.release()
         self._check_for_hope(reply)
 
     async def _persist(self, request: Request, attempts: list[Reply]) -> None:

@@ -8,6 +8,7 @@ from harness.ledger import Row
 from harness.load import EARLY_STOPPING_QUERIES, Load
 from submission_checker import DetailLog
 
+LOGGED = "LoadGen logged"
 _MOST_LISTED = 5
 
 
@@ -33,7 +34,7 @@ def _name(samples: Sequence[int]) -> str:
 
 def logged_errors(log: DetailLog) -> list[str]:
     return [
-        f"LoadGen logged {'an error' if count == 1 else f'{count} errors'}: {error}"
+        f"{LOGGED} {'an error' if count == 1 else f'{count} errors'}: {error}"
         for error, count in Counter(log.errors).most_common(_MOST_LISTED)
     ]
 

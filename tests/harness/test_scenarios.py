@@ -160,7 +160,7 @@ def test_a_self_sized_run_that_ends_too_soon_is_run_again(run, monkeypatch, scen
     async def far_too_low(*_):
         return 1.0
 
-    monkeypatch.setattr("harness.runner.probe", far_too_low)
+    monkeypatch.setattr("harness.conduct.probe", far_too_low)
     outcome = run(f"--scenario {scenario} --min-duration 1", ScriptedBackend(ttft_s=0.001, slots=1))
 
     assert outcome.status == 0

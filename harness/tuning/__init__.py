@@ -1,0 +1,1 @@
+"""`find-peak` and `sweep`: many runs on one started backend."""

@@ -1,0 +1,75 @@
+"""A search or a sweep, as a page and for the terminal."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from harness.compare.text import as_terminal
+from harness.report.page import Block, Cell, Notes, Page, Section, Table, Tiles, notes
+from harness.report.run_page import STATUS_TONES
+from harness.report.settings import settings_table
+from harness.run_folder import PEAK
+from harness.tuning.peak_page import peak_sections, peak_tiles
+from harness.tuning.records import Peak, Record, Sweep
+from harness.tuning.sweep_page import sweep_sections, sweep_tiles, trade_off
+
+_LABEL = 25
+
+
+def series_page(folder: Path) -> Page:
+    record = Peak.read(folder) if (folder / PEAK).is_file() else Sweep.read(folder)
+    page = _page(record)
+    settings = Section("Settings", settings_table("Setting", record.work))
+    return replace(page, sections=[*page.sections, settings])
+
+
+def sweep_curves(folders: Mapping[str, Path]) -> list[Block]:
+    """Several sweeps in one chart, by name."""
+    return [trade_off({name: Sweep.read(folder) for name, folder in folders.items()})]
+
+
+def series_text(record: Record, folder: Path) -> str:
+    """The tables come first and the answer last, where the eye is."""
+    page = _page(record)
+    tables = [b for section in page.sections for b in section.blocks if isinstance(b, Table)]
+    remarks = [b for b in page.opening if isinstance(b, Notes) and b.title != "For user.conf"]
+    title = f"{page.title}, {record.status.upper()}"
+    body = replace(page, title=title, verdict=None, opening=[*tables, *remarks], sections=[])
+    lines = {
+        label: f"{cell.text} ({cell.detail})"
+        for block in page.opening
+        if isinstance(block, Tiles)
+        for label, cell in block.cells.items()
+    }
+    lines["Saved in"] = str(folder)
+    text = "\n".join(f"  {label:<{_LABEL}}{value}" for label, value in lines.items())
+    line = isinstance(record, Peak) and record.user_conf
+    return f"\n{as_terminal(body)}\n\n{text}" + (f"\n\nFor user.conf:\n{line}" if line else "")
+
+
+def _page(record: Record) -> Page:
+    if isinstance(record, Peak):
+        title, tiles, sections = (
+            f"{record.scenario} peak",
+            peak_tiles(record),
+            peak_sections(record),
+        )
+        line = [record.user_conf] if record.user_conf else []
+    else:
+        assert isinstance(record, Sweep)
+        title, tiles, sections = "Concurrency sweep", sweep_tiles(record), sweep_sections(record)
+        line = []
+    tone = STATUS_TONES[record.status]
+    return Page(
+        title=title,
+        subtitle=f"{record.model} ({record.backend}), benchmark {record.benchmark}",
+        verdict=Cell(record.status.upper(), tone=tone),
+        opening=[
+            *([tiles] if tiles.cells else []),
+            *notes("For user.conf", line, "good"),
+            *notes("Why it is not valid", record.reasons, tone),
+            *notes("Warnings", record.warnings, "caution"),
+            *notes("Deviations from the benchmark's rules", record.deviations),
+        ],
+        sections=sections,
+    )

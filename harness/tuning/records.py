@@ -1,0 +1,115 @@
+"""`peak.json` and `sweep.json`. docs/tuning.md defines each field."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from dataset import write_lines
+from harness.errors import SetupError
+from harness.metrics import Spread
+from harness.report.stored import read_json
+from harness.result import Status
+from harness.run_folder import PEAK, SWEEP
+from harness.tuning.judge import Cause
+from harness.tuning.search import Outcome
+
+_FORMAT = 1
+
+
+@dataclass(kw_only=True)
+class Record:
+    """It is saved after every run, and says `interrupted` until the end."""
+
+    FILE: ClassVar[str]
+
+    format: int = _FORMAT
+    benchmark: str
+    scenario: str
+    backend: str
+    model: str
+    status: Status = "interrupted"
+    reasons: list[str] = field(default_factory=list)
+    deviations: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    work: dict[str, Any]
+
+    def save(self, folder: Path) -> None:
+        write_lines([json.dumps(asdict(self), indent=2, allow_nan=False)], folder / self.FILE)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / cls.FILE
+        if path.is_file() and not path.stat().st_size:
+            raise SetupError(f"{folder}: nothing has been measured yet. --resume goes on there.")
+        if (found := read_json(path, dict[str, Any]).get("format")) != _FORMAT:
+            raise SetupError(f"{path}: has format {found}; this version reads only {_FORMAT}.")
+        return read_json(path, cls)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Lone:
+    ttft_ms: float
+    tpot_ms: float
+    latency_ms: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Probe:
+    folder: str
+    target_qps: float
+    outcome: Outcome
+    cause: Cause | None
+    requests: int
+    planned_requests: int
+    duration_s: float | None
+    tokens_per_s: float | None
+    goodput_per_s: float | None
+    ttft_ms: Spread | None
+    tpot_ms: Spread | None
+    deviations: list[str]
+    warnings: list[str]
+
+
+@dataclass(kw_only=True)
+class Peak(Record):
+    FILE: ClassVar[str] = PEAK
+
+    target_qps: float | None = None
+    tokens_per_s: float | None = None
+    run: str | None = None
+    user_conf: str | None = None
+    failing_qps: float | None = None
+    binding_limit: Cause | None = None
+    ttft_limit_ms: float
+    tpot_limit_ms: float
+    lone_request: Lone | None = None
+    estimate_qps: float | None = None
+    probes: list[Probe] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Point:
+    folder: str
+    concurrency: int
+    status: Status
+    reasons: list[str]
+    requests: int
+    mean_in_flight: float | None
+    tokens_per_s: float | None
+    requests_per_s: float | None
+    tokens_per_s_per_user: float | None
+    decode_tokens_per_s_per_user: float | None
+    tokens_per_step: float | None
+    ttft_ms: Spread | None
+    tpot_ms: Spread | None
+    latency_ms: Spread | None
+    deviations: list[str]
+    warnings: list[str]
+
+
+@dataclass(kw_only=True)
+class Sweep(Record):
+    FILE: ClassVar[str] = SWEEP
+
+    points: list[Point] = field(default_factory=list)
