@@ -12,10 +12,15 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from mtp_engine.server.errors import ApiError, StartError
 from mtp_engine.server.messages import HEADER_BYTES, Job, Piece, Ready, Report, frame
 from mtp_engine.server.metrics import Metrics
 from mtp_engine.types import EngineConfig
+
+_PIECES_PER_TURN = 128
+"""So that the backlog of a reader who wakes up does not hold up the other streams."""
 
 
 class EngineProcess:
@@ -36,8 +41,9 @@ class EngineProcess:
             )
         self._socket.sendall(frame((model, config)))
 
-    async def ready(self) -> Ready:
+    async def ready(self, tokenizer: Tokenizer | None) -> Ready:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self.send(tokenizer)
         if isinstance(answer := await self.receive(), Ready):
             return answer
         raise StartError(answer)
@@ -106,9 +112,11 @@ class EngineLink:
             while state.unfinished or state.pieces:
                 await state.news.wait()
                 state.news.clear()
-                if pieces := state.pieces:
-                    state.pieces = []
-                    yield pieces
+                pieces, state.pieces = state.pieces, []
+                for start in range(0, len(pieces), _PIECES_PER_TURN):
+                    if start:
+                        await asyncio.sleep(0)
+                    yield pieces[start : start + _PIECES_PER_TURN]
             if state.error:
                 raise state.error
         finally:
@@ -123,6 +131,7 @@ class EngineLink:
                 if state := self._open.get(key):  # Unless it has been aborted.
                     self._deliver(key, state, piece)
         self.failure = f"the engine has failed: {report}"
+        self._metrics.clear_load()
         self.abort(500, self.failure)
 
     def abort(self, status: int, message: str) -> None:

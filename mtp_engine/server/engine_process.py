@@ -127,9 +127,10 @@ def main(descriptor: int) -> None:
         try:
             engine = Engine(*inbox.get())
             engine.warm_up()
-            facts = engine.context_length, engine.speculative_steps, engine.head_is_self_trained
+            loop = _Loop(engine, inbox.get(), server)
+            facts = engine.context_length, engine.speculative_steps, engine.deviations
             server.sendall(frame(Ready(engine.config, *facts)))
-            _Loop(engine, inbox.get(), server).run(inbox)
+            loop.run(inbox)
         except (ModelError, ValueError) as error:
             server.sendall(frame(str(error)))
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aiohttp import web
+from aiohttp.log import server_logger
 from aiohttp.typedefs import Handler
 
 from mtp_engine.server.errors import ApiError
@@ -63,6 +64,11 @@ class Gate:
             response = json_response(ApiError(error.status, message).body(), error.status)
             if allowed := error.headers.get("Allow"):
                 response.headers["Allow"] = allowed
+        except Exception:
+            if request.writer.output_size:  # Too late for a status.
+                raise
+            server_logger.exception("%s %a failed", request.method, request.path)
+            response = json_response(ApiError(500, "the server failed; see its log").body(), 500)
         return response
 
     def _check_key(self, header: str) -> None:

@@ -30,16 +30,16 @@ _GOODBYE_S = 1.0
 
 async def serve(args: argparse.Namespace) -> int:
     """Until a signal comes. Returns the exit status."""
-    given = {name: getattr(args, name) for name in ENGINE_OPTIONS}
-    config = EngineConfig(**{name: value for name, value in given.items() if value is not None})
+    config = _engine_config(args)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(args.host, args.port))
+        _say(f"Loading {args.model}")
         process = EngineProcess(args.model, config)
         stack.callback(process.close)
         try:
             vocabulary = Vocabulary(args.model)
         except StartError:
-            await process.ready()  # The engine can better say what is wrong with a model.
+            await process.ready(None)  # The engine can better say what is wrong with a model.
             raise
         gate = Gate(args.api_key)
         await _open_site(gate, listener, stack)
@@ -47,11 +47,10 @@ async def serve(args: argparse.Namespace) -> int:
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, signals.put_nowait, signum)
         stop = asyncio.create_task(signals.get())
-        loading = asyncio.create_task(process.ready())
+        loading = asyncio.create_task(process.ready(vocabulary.tokenizer))
         await _first(stop, loading)
         if not stop.done():
             gate.routes = routes = Routes(args, vocabulary, process, loading.result())
-            process.send(vocabulary.tokenizer)
             gc.freeze()  # A full collection of what transformers imports would stall every stream.
             _announce(args, listener)
             listening = asyncio.create_task(routes.engine.listen())
@@ -67,6 +66,14 @@ async def serve(args: argparse.Namespace) -> int:
             routes.engine.abort(503, "the server shut down before the reply was complete")
         loading.cancel()
         return 130 if stop.result() == signal.SIGINT else 0
+
+
+def _engine_config(args: argparse.Namespace) -> EngineConfig:
+    given = {name: getattr(args, name) for name in ENGINE_OPTIONS}
+    try:
+        return EngineConfig(**{name: value for name, value in given.items() if value is not None})
+    except ValueError as error:
+        raise StartError(error) from error
 
 
 async def _first(*tasks: asyncio.Task[Any], timeout_s: float | None = None) -> None:

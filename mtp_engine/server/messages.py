@@ -19,7 +19,7 @@ class Ready(NamedTuple):
     config: EngineConfig
     context_length: int
     speculative_steps: int
-    head_is_self_trained: bool
+    deviations: list[str]
 
 
 class TextOptions(NamedTuple):

@@ -50,6 +50,9 @@ class Metrics:
         self._preemptions.inc(stats.preemptions - self._stats.preemptions)
         self._stats = stats
 
+    def clear_load(self) -> None:
+        self._stats = Stats(preemptions=self._stats.preemptions)
+
     def began(self, prompt_tokens: int, age_s: float) -> None:
         self._prompt.inc(prompt_tokens)
         self._ttft.observe(age_s)

@@ -14,6 +14,10 @@ Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 
+_EMPTY_CHOICE: Json = dict.fromkeys(["logprobs", "finish_reason", "matched_stop"])
+_EMPTY_DELTA: Json = dict.fromkeys(["role", "content", "reasoning_content", "tool_calls"])
+"""SGLang sends these keys beside hidden states, and its clients may index them."""
+
 
 def event(data: object) -> bytes:
     return b"data: %b\n\n" % encode(data)
@@ -58,9 +62,8 @@ class Reply:
         chunks = []
         for index, state in sorted(self._hidden.items()):
             own: Json = {"hidden_states": state}
-            own = {"delta": {"content": None} | own} if self._is_chat else {"text": ""} | own
-            choice = {"index": index, "logprobs": None, "finish_reason": None} | own
-            chunks.append(self._head | {"choices": [choice]})
+            own = {"delta": _EMPTY_DELTA | own} if self._is_chat else {"text": ""} | own
+            chunks.append(self._head | {"choices": [{"index": index} | _EMPTY_CHOICE | own]})
         if self._body.stream_options.include_usage:
             chunks.append(self._head | {"choices": [], "usage": self._usage()})
         return b"".join(map(event, chunks)) + DONE

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import asdict
 from importlib import metadata
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -40,6 +41,7 @@ class Routes:
         self, args: argparse.Namespace, vocabulary: Vocabulary, process: EngineProcess, ready: Ready
     ) -> None:
         self._ready, self._created = ready, int(time.time())
+        self._root = str(path.resolve()) if (path := Path(args.model)).is_dir() else args.model
         self._metrics = Metrics(ready.speculative_steps)
         capacity = ready.config.max_batch_size + args.max_queue_length
         self.engine = EngineLink(process, self._metrics, capacity)
@@ -70,7 +72,7 @@ class Routes:
         info: Json = {"version": None, "engine": asdict(self._ready.config)}
         with suppress(metadata.PackageNotFoundError):
             info["version"] = metadata.version("loadgen-harness")
-        return json_response(info | {"head_is_self_trained": self._ready.head_is_self_trained})
+        return json_response(info | {"deviations": self._ready.deviations})
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, CompletionBody)
@@ -84,7 +86,7 @@ class Routes:
             "object": "model",
             "created": self._created,
             "owned_by": "loadgen-harness",
-            "root": self._jobs.model,
+            "root": self._root,
             "max_model_len": self._ready.context_length,
         }
 

@@ -15,7 +15,9 @@ _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 _NEUTRAL: dict[str, tuple[object, ...]] = {
+    "add_generation_prompt": (True,),
     "best_of": (1,),
+    "chat_template_kwargs": ({},),
     "echo": (False,),
     "frequency_penalty": (0,),
     "include_stop_str_in_output": (False,),
@@ -58,7 +60,7 @@ class Body(Struct, kw_only=True):
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
-    seed: int | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []
     stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
@@ -87,6 +89,9 @@ class Message(Struct):
     content: str | list[TextPart]
     name: str | None = None
     tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+    audio: None = None
+    function_call: None = None
+    reasoning_content: None = None
 
 
 class ChatBody(Body, kw_only=True):

@@ -9,6 +9,7 @@ from mtp_engine.server.messages import TextOptions
 
 BROKEN = "\ufffd"
 """What a tokenizer makes of part of a character."""
+_LEAD_TOKENS = 8
 
 
 class ReplyText:
@@ -20,9 +21,9 @@ class ReplyText:
         self._decode = partial(tokenizer.decode, skip_special_tokens=options.skip_special_tokens)
         self._stops, self._min_tokens = options.stop, min_tokens
         # A token's text depends on those before it, so a window of the last few is decoded.
-        self._window = list(prompt[-1:]) if options.continues_prompt else []
-        if BROKEN in self._decode(self._window):
-            self._window = []
+        self._window = list(prompt[-_LEAD_TOKENS:]) if options.continues_prompt else []
+        while BROKEN in self._decode(self._window):
+            del self._window[0]
         self._settled = len(self._window)
         """The window's tokens up to the latest end of a character."""
         self._seen = len(self._decode(self._window))
