@@ -41,8 +41,9 @@ def _verification(run: Run, tokenizer: Tokenizer) -> Verification:
     test, rules = run.settings.compliance, run.load.audit
     assert rules is not None
     if test == "TEST06":
-        eos_ids = {*run.settings.benchmark.eos_token_ids, tokenizer.eos_token_id} - {None}
-        return verify_test06(run.folder, eos_ids)
+        # The benchmark's ids are ordinary words to a model with another vocabulary.
+        listed, own = run.settings.benchmark.eos_token_ids, tokenizer.eos_token_id
+        return verify_test06(run.folder, listed if own in (None, *listed) else [own])
     return _test07(run, rules) if test == "TEST07" else verify_test09(run.folder, rules)
 
 

@@ -9,6 +9,13 @@ from pathlib import Path
 from benchmarks import LATEST_ROUND, ROUNDS
 
 DESCRIPTION = "Check an MLPerf Inference submission tree, from any harness."
+_EXAMPLES = """\
+examples:
+  python -m submission_checker --input submission --version v6.0
+  python -m submission_checker --input submission --strict --csv summary.csv --junit junit.xml
+
+exit status:
+  0 the tree passes, 1 it does not, 2 a bad flag or a report that cannot be written"""
 _PASSED, _FAILED, _COULD_NOT_START, _INTERRUPTED = 0, 1, 2, 130
 
 
@@ -63,7 +70,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m submission_checker", description=DESCRIPTION)
+    parser = argparse.ArgumentParser(
+        "python -m submission_checker",
+        description=DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add_arguments(parser)
     try:
         return run(parser.parse_args(argv))

@@ -7,6 +7,7 @@ from pathlib import Path
 from harness.submit.entry import NOT_STATED, Entry
 from harness.submit.estimate import estimate, total
 from harness.submit.plan import PACED, Job
+from harness.submit.saved import SavedRun
 from harness.submit.store import State
 from submission_checker.run_log import fits_round
 
@@ -28,7 +29,7 @@ def describe_plan(jobs: Sequence[Job], states: Sequence[State], runs: Path) -> s
     width = max(len(job.label) for job in jobs)
     for job, state in zip(jobs, states, strict=True):
         if state.kept:
-            what = f"kept, {state.kept.record.status}"
+            what = f"kept, {_standing(state.kept)}"
         else:
             estimates.append(each := estimate(job, jobs, kept))
             what = f"{each.requests:,} requests{_pace(job)}, {each}{_again(state)}"
@@ -44,6 +45,15 @@ def describe_plan(jobs: Sequence[Job], states: Sequence[State], runs: Path) -> s
     return "\n".join([*lines, time])
 
 
+def describe_runs(runs: Sequence[SavedRun]) -> str:
+    lines = (f"    {run.label}, {_standing(run)}: {run.folder}" for run in runs)
+    return "\n".join(["  Runs", *lines])
+
+
+def _standing(run: SavedRun) -> str:
+    return "yet to be scored" if run.lacks_scores else run.record.status
+
+
 def _pace(job: Job) -> str:
     return f" at {job.settings.load.qps:g} a second" if job.settings.scenario in PACED else ""
 
@@ -57,7 +67,7 @@ def _again(state: State) -> str:
 def of_the_unstated(entry: Entry, measurements: Mapping[str, object]) -> Iterator[str]:
     fields = {**entry.fields, **measurements}
     if names := [name for name, value in fields.items() if value == NOT_STATED]:
-        yield f'these will read "{NOT_STATED}" unless --system gives them: {", ".join(names)}'
+        yield f'these read "{NOT_STATED}" unless --system gives them: {", ".join(names)}'
 
 
 def of_deviations(by_run: Mapping[str, Sequence[str]]) -> Iterator[str]:

@@ -1,14 +1,15 @@
 """The course of `submit`: plan, run what is missing, write the tree and check it."""
 
 import argparse
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from accuracy.cli import scoring_options
 from accuracy.errors import ScoringError
 from accuracy.run import score_run
 from backends import Backend
-from benchmarks import BenchmarkError, load_benchmark
+from benchmarks import DEFAULT_BENCHMARK, Benchmark, bundled_benchmarks, load_benchmark
 from harness import resume
 from harness.backend import resolve_serving
 from harness.console import say, show, warn
@@ -17,13 +18,12 @@ from harness.errors import Exit, SetupError
 from harness.settings import Settings
 from harness.submit import briefing, documents
 from harness.submit.entry import Entry, make_entry
-from harness.submit.hardware import is_this_machine, see_hardware
+from harness.submit.hardware import is_like_this_machine, is_this_machine, see_hardware
 from harness.submit.packaging import measurements_of, obstacles, write_tree
 from harness.submit.plan import Job, choose_scenarios, plan_jobs
 from harness.submit.running import run_jobs
 from harness.submit.saved import SavedRun, find_runs, read_run
 from harness.submit.store import State, Store
-from harness.system import describe_system
 from harness.tasks import run_interruptibly
 from submission_checker.case import is_waived
 from submission_checker.reports import as_text
@@ -42,7 +42,7 @@ def submit(args: argparse.Namespace, backend_for: Starter) -> Exit:
 def _run_and_package(args: argparse.Namespace, backend_for: Starter) -> Exit:
     serving = resolve_serving(args)
     is_here = all(map(is_this_machine, serving.urls))
-    seen = see_hardware(own_engine=serving.backend == "local") if is_here else {}
+    seen = see_hardware(serving.backend, vars(args)) if is_here else {}
     entry = make_entry(args, load_benchmark(args.benchmark, args.round), seen)
     scenarios = choose_scenarios(entry, args.scenarios or ())
     root = args.output_dir if args.output_dir.name not in ("", "..") else args.output_dir.resolve()
@@ -64,7 +64,8 @@ def _run_and_package(args: argparse.Namespace, backend_for: Starter) -> Exit:
             ):
                 say(f"\nA run failed, so the tree was not written. {_GO_ON}")
                 return Exit.NOT_VALID
-            return _finish(args, entry, [read_run(job.folder) for job in jobs])
+            runs = [read_run(job.folder) for job in jobs]
+            return _finish(args, replace(entry, seen=_hardware_of(runs)), runs)
         except KeyboardInterrupt:
             say(f"\n{_GO_ON}")
             raise
@@ -74,8 +75,8 @@ def _brief(
     args: argparse.Namespace, entry: Entry, jobs: list[Job], states: list[State], folder: Path
 ) -> None:
     show(f"{briefing.describe_entry(entry)}\n{briefing.describe_plan(jobs, states, folder)}")
-    first, quantized = jobs[0].settings, vars(args).get("quantization")
-    measurements = documents.measurements(entry, first.model, first.serving.backend, quantized)
+    first = jobs[0].settings
+    measurements = documents.measurements(entry, first.model, first.serving.backend, vars(args))
     _warn(briefing.of_the_unstated(entry, measurements))
     _warn(briefing.of_loadgen(entry))
     _warn(briefing.of_deviations({j.label: deviations(j.settings, j.mode, None) for j in jobs}))
@@ -85,30 +86,34 @@ def _package(args: argparse.Namespace) -> Exit:
     runs = find_runs(args.from_runs)
     if args.scenarios and not (runs := [r for r in runs if r.record.scenario in args.scenarios]):
         raise SetupError(f"--from-runs holds no run of {' or '.join(args.scenarios)}.")
-    record = runs[0].record
-    name, round_ = record.benchmark, record.settings["round"]
-    if args.round not in (None, round_):
-        raise SetupError(f"these runs have the seeds of {round_}, not of --round {args.round}.")
-    if load_benchmark(args.benchmark, round_).name != name:
-        args.benchmark = name
-    try:
-        benchmark = load_benchmark(args.benchmark, round_)
-    except BenchmarkError as error:
-        raise SetupError(f"these are runs of {name}. Give its file as --benchmark.") from error
-    is_here = all(map(_was_made_here, runs))
-    seen = see_hardware(own_engine=record.backend == "local") if is_here else {}
-    entry = make_entry(args, benchmark, seen)
+    entry = make_entry(args, _benchmark_of(args, runs[0]), _hardware_of(runs))
     scenarios = {run.record.scenario for run in runs}
     _refuse([*entry.problems(), *obstacles(entry, scenarios, (run.folder for run in runs))])
-    show("\n".join([briefing.describe_entry(entry), "  Runs"]))
-    show("\n".join(f"    {run.label}, {run.record.status}: {run.folder}" for run in runs))
+    show(f"{briefing.describe_entry(entry)}\n{briefing.describe_runs(runs)}")
     return Exit.VALID if args.dry_run else _finish(args, entry, runs)
 
 
-def _was_made_here(run: SavedRun) -> bool:
-    here, there = describe_system(), run.record.system
-    is_same = all(here[key] == there.get(key) for key in ("cpu", "logical_cpus", "memory_gib"))
-    return is_same and all(is_this_machine(str(each.get("url"))) for each in run.endpoints)
+def _benchmark_of(args: argparse.Namespace, run: SavedRun) -> Benchmark:
+    name, round_ = run.record.benchmark, run.record.settings["round"]
+    if args.round not in (None, round_):
+        raise SetupError(f"these runs have the seeds of {round_}, not of --round {args.round}.")
+    if args.benchmark == DEFAULT_BENCHMARK and name in (b.name for b in bundled_benchmarks()):
+        args.benchmark = name
+    if (benchmark := load_benchmark(args.benchmark, round_)).name != name:
+        raise SetupError(
+            f"these are runs of {name}, not of {benchmark.name}. "
+            "Give the --benchmark that they were made with."
+        )
+    return benchmark
+
+
+def _hardware_of(runs: Sequence[SavedRun]) -> dict[str, str]:
+    """This machine's, if it is the one that served them all."""
+    for run in runs:
+        urls = (str(each.get("url")) for each in run.endpoints)
+        if not (is_like_this_machine(run.record.system) and all(map(is_this_machine, urls))):
+            return {}
+    return see_hardware(runs[0].record.backend, runs[0].backend_settings)
 
 
 def _finish(args: argparse.Namespace, entry: Entry, runs: Sequence[SavedRun]) -> Exit:
@@ -117,18 +122,30 @@ def _finish(args: argparse.Namespace, entry: Entry, runs: Sequence[SavedRun]) ->
     paths = entry.paths
     report = check_tree(paths.root, paths.round.name)
     show(f"\nWrote {paths.folder}. The checker says:\n\n{as_text(report, args.strict).rstrip()}")
-    _warn(briefing.of_the_unstated(entry, measurements_of(entry, runs[0])))
-    _warn(briefing.of_deviations({run.label: run.record.deviations for run in runs}))
-    has_targets = not is_waived(entry.benchmark, paths.division)
+    objections = list(_objections(args, entry, runs))
+    for objection in objections:
+        show(objection)
+    return Exit.VALID if report.passed(args.strict) and not objections else Exit.NOT_VALID
+
+
+def _objections(args: argparse.Namespace, entry: Entry, runs: Sequence[SavedRun]) -> Iterator[str]:
+    """The runs know of faults that leave no trace in the files that a checker reads."""
+    unstated = list(briefing.of_the_unstated(entry, measurements_of(entry, runs[0])))
+    deviating = list(briefing.of_deviations({run.label: run.record.deviations for run in runs}))
+    _warn([*unstated, *deviating])
+    is_bound = not is_waived(entry.benchmark, entry.paths.division)
+    if args.strict and deviating and is_bound:
+        yield "--strict fails on the deviations above, which a checker cannot always see."
+    if args.strict and unstated and entry.benchmark.official:
+        yield "--strict fails on the fields that are not stated."
     invalid = [
         run.label
         for run in runs
-        if run.record.status == "invalid" and (has_targets or run.kind == "performance")
+        if run.record.status == "invalid" and (is_bound or run.kind == "performance")
     ]
     if invalid:
         remedy = "" if args.from_runs else " Once the cause is gone, add --retry-invalid."
-        show(f"Invalid runs: {', '.join(invalid)}.{remedy}")
-    return Exit.VALID if report.passed(args.strict) and not invalid else Exit.NOT_VALID
+        yield f"Invalid runs: {', '.join(invalid)}.{remedy}"
 
 
 def _scored(args: argparse.Namespace, run: SavedRun) -> SavedRun:

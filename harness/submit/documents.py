@@ -27,15 +27,18 @@ def system_description(entry: Entry, run: SavedRun) -> dict[str, Any]:
 
 
 def measurements(
-    entry: Entry, model: str, backend: str | None, quantized: str | None
+    entry: Entry, model: str, backend: str | None, options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Only our own engine is known to take the weights as they are."""
+    """Only of our own engine, with its `options`, is it known how it holds the weights."""
     fields = dict.fromkeys(MEASUREMENT_FIELDS, NOT_STATED)
     fields |= {"input_data_types": "int32", "starting_weights_filename": model}
     if backend == "local":
-        is_quantized = quantized not in (None, "none")
-        fields["weight_data_types"] = str(quantized) if is_quantized else "as in the checkpoint"
-        fields["weight_transformations"] = "quantization" if is_quantized else "none"
+        types, transformation = "as in the checkpoint", "none"
+        if options.get("quantization") not in (None, "none"):
+            types, transformation = options["quantization"], "quantization"
+        elif options.get("runner") == "torch" and options.get("dtype"):
+            types, transformation = options["dtype"], f"loaded as {options['dtype']}"
+        fields |= {"weight_data_types": types, "weight_transformations": transformation}
         if model == entry.benchmark.model:
             fields["retraining"] = "no"
     return {name: entry.given.get(name, value) for name, value in fields.items()}

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import ROUNDS, Benchmark
+from benchmarks import ROUNDS, Benchmark, bundled_benchmarks, load_benchmark
 from harness.errors import SetupError
 from harness.submit.flags import DIVISIONS
 from harness.submit.system_file import read_system_file
 from submission_checker.descriptions import (
+    MEASUREMENT_FIELDS,
     SYSTEM_FIELDS,
     SYSTEM_FIELDS_MAY_BE_EMPTY,
     system_problems,
@@ -27,6 +28,8 @@ SOFTWARE_FIELDS = ("framework", "other_software_stack")
 
 _UNNAMED_SYSTEM, _UNNAMED_SUBMITTER = "system", "anonymous"
 _LONGEST_NAME = 200
+_COUNTS = {"number_of_nodes": "1", "accelerators_per_node": "0"}
+"""A checker multiplies these, so they must be numbers even where nobody has stated them."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,12 +49,15 @@ class Entry:
         fields = dict.fromkeys(SYSTEM_FIELDS_MAY_BE_EMPTY, "")
         if self.file is None and not self.benchmark.official:
             fields |= dict.fromkeys(SYSTEM_FIELDS, NOT_STATED)
-            fields |= {"status": "rdi", "number_of_nodes": "1", "accelerators_per_node": "0"}
+            fields |= {"status": "rdi", **_COUNTS}
+            if unseen := [name for name in _COUNTS if name not in self.seen]:
+                fields["hw_notes"] = f"Placeholders, since they are not known: {', '.join(unseen)}"
             for name in SOFTWARE_FIELDS:
                 del fields[name]
         fields["system_type"] = "edge" if self.benchmark.edge else "datacenter"
         ours = {"division": self.paths.division, "submitter": self.paths.name}
-        return {**fields, **self.seen, **self.given, **ours}
+        given = {name: v for name, v in self.given.items() if name not in MEASUREMENT_FIELDS}
+        return {**fields, **self.seen, **given, **ours}
 
     def result(self, scenario: str) -> ResultPaths:
         return ResultPaths(self.paths, self.system, self.benchmark.name, scenario)
@@ -96,16 +102,30 @@ def make_entry(args: argparse.Namespace, benchmark: Benchmark, seen: Mapping[str
         too_long = len(name.encode(errors="replace")) > _LONGEST_NAME
         if name.startswith(".") or "/" in name or not name.isprintable() or too_long:
             raise SetupError(f"the name of the {what}, {name!r}, cannot be a folder's. Change it.")
-    division, file = _division(args, benchmark, given), Path(args.benchmark)
+    division = _division(args, benchmark, given)
     return Entry(
         benchmark=benchmark,
-        definition=file if not benchmark.official and file.is_file() else None,
+        definition=_definition(args, benchmark),
         paths=SubmitterPaths(args.output_dir, ROUNDS[benchmark.round], division, submitter),
         system=system,
         file=args.system,
         given=given,
         seen=seen,
     )
+
+
+def _definition(args: argparse.Namespace, benchmark: Benchmark) -> Path | None:
+    """The checker goes by the name, so other rules must not borrow that of a bundled benchmark."""
+    if benchmark.name in (each.name for each in bundled_benchmarks()):
+        if benchmark != load_benchmark(benchmark.name, benchmark.round):
+            raise SetupError(
+                f"{args.benchmark} is not the bundled {benchmark.name}, and would be checked as "
+                "that. Give it a `name` of its own."
+            )
+        return None
+    if benchmark.official:
+        raise SetupError(f"{args.benchmark}: MLPerf has no {benchmark.name}. Take out `rounds`.")
+    return Path(args.benchmark)
 
 
 def _division(args: argparse.Namespace, benchmark: Benchmark, given: Mapping[str, Any]) -> str:

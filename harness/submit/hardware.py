@@ -1,13 +1,15 @@
 """The fields of a system description that this machine can tell."""
 
 import ipaddress
+import math
 import platform
 import re
 import subprocess
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
@@ -36,13 +38,25 @@ def is_this_machine(url: str) -> bool:
     return False
 
 
-def see_hardware(*, own_engine: bool) -> dict[str, str]:
-    """A server may use an accelerator that we cannot see. Our own engine cannot."""
+def is_like_this_machine(system: Mapping[str, Any]) -> bool:
+    """`system` is a run's. The nodes of a cluster differ a little in the memory that they have."""
+    here, memory = describe_system(), system.get("memory_gib")
+    return (
+        all(here[key] == system.get(key) for key in ("cpu", "logical_cpus"))
+        and isinstance(memory, int | float)
+        and math.isclose(memory, float(str(here["memory_gib"])), rel_tol=0.02)
+    )
+
+
+def see_hardware(backend: str | None, options: Mapping[str, Any]) -> dict[str, str]:
+    """`options` are the engine's. A server may use an accelerator that we cannot see."""
     fields = _host() | _storage() | _network()
-    if gpus := _gpus():
+    device = options.get("device") or options.get("runner")
+    is_own = backend == "local"
+    if not (is_own and device == "cpu") and (gpus := _gpus()):
         name = f"{gpus['accelerators_per_node']}x {gpus['accelerator_model_name']}"
         return fields | gpus | {"system_name": name}
-    if own_engine:
+    if is_own and device in (None, "cpu", "torch"):
         return fields | _NO_ACCELERATOR | {"system_name": fields["host_processor_model_name"]}
     return fields
 

@@ -67,8 +67,7 @@ def write_tree(entry: Entry, runs: Sequence[SavedRun]) -> None:
 
 
 def measurements_of(entry: Entry, run: SavedRun) -> dict[str, Any]:
-    quantized = run.backend_settings.get("quantization")
-    return documents.measurements(entry, run.record.model, run.record.backend, quantized)
+    return documents.measurements(entry, run.record.model, run.record.backend, run.backend_settings)
 
 
 def _write_result(entry: Entry, paths: ResultPaths, runs: Sequence[SavedRun]) -> None:

@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 import msgspec
 
-from accuracy.run_files import ACCURACY_TXT, RESULT
+from accuracy.run_files import ACCURACY_LOG, ACCURACY_TXT, RESULT
+from accuracy.run_record import NOT_SCORED
 from benchmarks import COMPLIANCE_TESTS, ROUNDS, SCENARIOS
 from harness.console import warn
 from harness.errors import SetupError
 from harness.load import Mode
 from harness.result import Status
+from harness.run_folder import DETAIL_LOG
 
 SET_ASIDE = "replaced"
 """The folder, beside a submission's runs, of those that newer ones have replaced."""
@@ -65,7 +67,12 @@ class SavedRun:
 
     @property
     def lacks_scores(self) -> bool:
-        return self.kind == "accuracy" and not (self.folder / ACCURACY_TXT).is_file()
+        is_scored = (self.folder / ACCURACY_TXT).is_file() and NOT_SCORED not in self.record.reasons
+        return self.kind == "accuracy" and not is_scored
+
+    @property
+    def has_logs(self) -> bool:
+        return all((self.folder / name).is_file() for name in (DETAIL_LOG, ACCURACY_LOG))
 
     @property
     def backend_settings(self) -> dict[str, Any]:
@@ -122,9 +129,15 @@ def _check_alike(one: SavedRun, other: SavedRun) -> None:
         ("round", first.settings["round"], second.settings["round"]),
         ("model", first.model, second.model),
         ("backend", first.backend, second.backend),
+        ("processor", _engine_processor(first), _engine_processor(second)),
     ):
         if ours != theirs:
             raise SetupError(
                 f"the {what} of {one.folder} is {ours}, and that of {other.folder} is {theirs}. "
                 f"Package one {what} at a time."
             )
+
+
+def _engine_processor(record: Record) -> object:
+    """With a server, the processor on record is only the client's."""
+    return record.system.get("cpu") if record.backend == "local" else None

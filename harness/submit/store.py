@@ -6,13 +6,16 @@ import itertools
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib import metadata
 from typing import Any
 
 from dataset import write_lines
 from harness.errors import SetupError
 from harness.run_folder import RESUME
+from harness.submit.hardware import is_this_machine
 from harness.submit.plan import Job
 from harness.submit.saved import SET_ASIDE, SavedRun, read_run
+from harness.system import describe_system
 from mtp_engine.flags import ENGINE_OPTIONS
 
 FORMAT = 1
@@ -39,7 +42,10 @@ class Store:
             return State(why_again=f"a change of {', '.join(changed)}")
         with suppress(SetupError):
             if (run := read_run(job.folder)).is_finished:
-                if run.record.status == "invalid" and self.args.retry_invalid:
+                if not run.has_logs:
+                    return State(why_again="its logs are gone")
+                is_invalid = run.record.status == "invalid" and not run.lacks_scores
+                if is_invalid and self.args.retry_invalid:
                     return State(why_again="it was invalid")
                 return State(kept=run)
         if (job.folder / RESUME).exists():
@@ -65,6 +71,7 @@ class Store:
         stamp = {
             "format": FORMAT,
             "round": settings.round,
+            "LoadGen": metadata.version("mlcommons-loadgen"),
             "benchmark": _digest(_without(rules, "description", "dataset", "scenarios")),
             "model": [settings.model, args.api_model_name],
             "data": _without(data, "livecodebench_tests", "dataset_sha256"),
@@ -75,6 +82,8 @@ class Store:
             "--extra-body": _digest(args.extra_body),
             "engine flags": {name: value for name, value in engine.items() if value is not None},
         }
+        if all(map(is_this_machine, settings.serving.urls)):
+            stamp["processor"] = describe_system()["cpu"]
         if job.mode == "performance":
             stamp |= {"load": asdict(settings.load), "--max-concurrency": settings.max_concurrency}
         return dict(json.loads(json.dumps(stamp)))

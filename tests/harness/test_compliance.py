@@ -135,6 +135,13 @@ def test_score_and_length_are_held_in_performance_mode(audit, test, cheat, scena
     assert (outcome.folder / test / "performance/run_1/mlperf_log_detail.txt").exists()
 
 
+def test_the_eos_of_another_vocabulary_is_an_ordinary_word(run, benchmark_file):
+    path = benchmark_file.with_name("other-eos.toml")
+    path.write_text(f"eos_token_ids = [300]\n{benchmark_file.read_text()}{TESTS}")
+    backend = ScriptedBackend(script=lambda request: stream([20, 300, 300]))
+    assert run(f"--benchmark {path} --compliance TEST06", backend).status == 0
+
+
 def test_fewer_samples_than_the_test_asks_for_are_each_sent_once(audit):
     outcome, verdict = audit("TEST07", flags="--scenario Server --samples 3")
     assert (outcome.status, len(outcome.rows)) == (0, 3)
