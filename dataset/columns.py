@@ -75,6 +75,8 @@ class Columns:
             self.fail(f"`{column}` must be text or a number, not {value!r:.60}")
         if isinstance(value, bytes):
             value = value.decode(errors="surrogateescape")
+        if type(value) is float and value.is_integer() and abs(value) < 2**53:
+            value = int(value)  # pandas stores whole numbers so, in a column that has a gap
         text = json.dumps(value) if isinstance(value, bool) else str(value)
         self.check_encodable(text, column)
         return text

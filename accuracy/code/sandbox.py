@@ -76,9 +76,11 @@ def _works(sandbox: Sandbox) -> bool:
 
 
 def _ask_warden(request: bytes) -> list[Outcome]:
+    # One starts for every program, and -S saves a third of that.
+    start = f"import sys; sys.path += {sys.path!r}; from accuracy.code.warden import main; main()"
     try:
         warden = subprocess.Popen(
-            [sys.executable, "-m", "accuracy.code.warden"],
+            [sys.executable, "-S", "-c", start],
             cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

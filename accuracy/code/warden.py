@@ -132,7 +132,7 @@ class _Warden:
         return sum(pipe.size for pipe in pipes) > self._limits.output_bytes
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
         print(json.dumps([asdict(each) for each in _Warden(json.load(sys.stdin)).run()]))
     except OSError as error:

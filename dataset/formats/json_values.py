@@ -11,7 +11,9 @@ from dataset import limits
 from dataset.errors import DatasetError
 from dataset.formats.records import Record, Records, check_nesting, check_unique, fold
 from dataset.formats.text import CHUNK, Text
+from dataset.names import TEXTS
 
+_TEXTS = {"prompt", *map(fold, TEXTS)}
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _LONGEST_WORD = len("-Infinity")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "samples", "questions", "prompts")
@@ -50,11 +52,18 @@ def _table_in(whole: Record) -> list[Any] | None:
             return values
         if all(key.isdecimal() for column in values for key in column):
             return [{name: column.get(key) for name, column in whole.items()} for key in values[0]]
+    if _all(values, list) and len(set(map(len, values))) == 1 and _has_column_of_text(whole):
+        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
     lists = [
         value for key, value in whole.items() if fold(key) in _WRAPPERS and isinstance(value, list)
     ]
     is_a_row = not {"prompt", "messages", "inputids", "question"}.isdisjoint(map(fold, whole))
     return lists[0] if len(lists) == 1 and not is_a_row else None
+
+
+def _has_column_of_text(whole: Record) -> bool:
+    """One row can be all lists too, as of `turns`, but its `prompt` is never a list of texts."""
+    return any(fold(name) in _TEXTS and _all(column, str) for name, column in whole.items())
 
 
 def _all(values: list[Any], kind: type) -> bool:

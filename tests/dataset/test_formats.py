@@ -29,6 +29,7 @@ FILES = {
     "misnamed.csv": TABLE.to_json(orient="records", lines=True),
     "array.json": json.dumps(RECORDS, indent=4),
     "objects.json": "".join(json.dumps(record, indent=1) for record in RECORDS),
+    "lists.json": json.dumps(TABLE.to_dict("list")),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     **{f"{o}.json": TABLE.to_json(orient=o) for o in ("columns", "index", "split", "table")},
 }
@@ -60,6 +61,12 @@ def test_parquet(read):
     assert pairs(read("a.parquet.gz", gzip.compress(content), limit=2)) == PAIRS[:2]
     with pytest.raises(DatasetError, match=r"a\.parquet: cannot be read as Parquet"):
         read("a.parquet", content[:-20])
+
+
+def test_a_gap_in_a_column_leaves_its_whole_numbers_whole(read):
+    content = pd.DataFrame({"prompt": list("abc"), "answer": [42, None, 2.5]}).to_parquet()
+    assert pairs(read("a.parquet", content)) == [("a", "42"), ("b", None), ("c", "2.5")]
+    assert pairs(read("a.jsonl", '{"prompt": "a", "answer": 42.0}')) == [("a", "42.0")]
 
 
 def test_plain_text_is_a_prompt_a_line(read):
