@@ -24,7 +24,6 @@ _OF_A_RUN: _Aliases = {
 }
 
 _WITHOUT_EFFECT = {
-    "--dtype": "the backend chooses the precision",
     "--tensor-parallel-size": "it is a setting of the server",
     "--num-workers": "requests need no workers; --max-concurrency limits them",
     "--timeout": "see --stall-timeout",

@@ -37,9 +37,9 @@ def test_they_mean_the_same(theirs, ours):
 
 
 def test_a_flag_without_effect_says_so(capsys):
-    assert parse("--vllm --dtype bfloat16 --tensor-parallel-size 8") == parse("")
+    assert parse("--vllm --tensor-parallel-size 8") == parse("")
     warned = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
-    assert warned == ["--vllm", "--dtype", "--tensor-parallel-size"]
+    assert warned == ["--vllm", "--tensor-parallel-size"]
 
 
 @pytest.mark.parametrize(
