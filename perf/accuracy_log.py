@@ -49,7 +49,8 @@ def _write(log: Path, data: Path, size: int, samples: int, dtype: str) -> None:
 
 def _watch(command: list[str | Path]) -> tuple[float, float, str]:
     """The peak MiB of a process and its children together, their CPU seconds, and its output."""
-    peak, cpu_s = 0, {}
+    peak = 0
+    cpu_s: dict[int, float] = {}
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
