@@ -50,7 +50,8 @@ _SCORE_EXAMPLES = """\
 examples:
   loadgen-harness score runs/qwen
   loadgen-harness score --benchmark llama3.1-8b --dataset-file cnn_eval.json \\
-      --mlperf-accuracy-file mlperf_log_accuracy.json"""
+      --mlperf-accuracy-file mlperf_log_accuracy.json
+  loadgen-harness score --responses replies.jsonl --output scored.jsonl"""
 
 _CHECK_EXAMPLES = """\
 example:

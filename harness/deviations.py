@@ -115,6 +115,11 @@ def _of_speculation(settings: Settings, info: BackendInfo) -> Iterator[str]:
         return
     if info.speculative_steps != allowed.steps:
         yield f"the number of speculative steps is {info.speculative_steps}, not {allowed.steps}"
+    elif info.name == "local" and info.settings.get("speculative_steps") is None:
+        yield (
+            "the engine drafts fewer tokens in a larger batch, "
+            f"which --speculative-steps {allowed.steps} stops"
+        )
     head = info.settings.get("draft_head")
     if head and Path(str(head)).name != Path(allowed.head).name:
         yield f"the draft head is {head}, not {allowed.head}"

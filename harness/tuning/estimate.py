@@ -22,17 +22,17 @@ def estimate_peak(
     assert load.ttft_limit_ms
     slots = max(round(capacity_qps * latency_s), 1)
     longest_wait_s = max(load.ttft_limit_ms / 1000 - ttft_s, 0)
-    arrivals = list(islice(poisson_offsets_ns(load.schedule_rng_seed, 1), _MOST_QUERIES))
 
     def passes(qps: float) -> bool:
         planned = replace(load, target_qps=qps).planned_queries("performance", samples)
+        planned = min(planned, _MOST_QUERIES)
         free_at, late = deque([0.0] * slots), 0
-        for offset_ns in arrivals[:planned]:
-            due = offset_ns / 1e9 / qps
+        for offset_ns in islice(poisson_offsets_ns(load.schedule_rng_seed, qps), planned):
+            due = offset_ns / 1e9
             start = max(due, free_at.popleft())
             free_at.append(start + slots / capacity_qps)
             late += start - due > longest_wait_s
-        return late <= most_over_limit(min(planned, _MOST_QUERIES))
+        return late <= most_over_limit(planned)
 
     low, high = (share * capacity_qps for share in _SHARES)
     for _ in range(_HALVINGS):

@@ -9,7 +9,7 @@ from harness.run_folder import REPORT
 from harness.summary import format_ms
 from harness.tuning.records import Peak, Probe
 
-_RATE = "offered rate (requests/s)"
+_RATE = "target rate (requests/s)"
 
 
 def peak_tiles(peak: Peak) -> Tiles:
@@ -88,7 +88,7 @@ def _charts(peak: Peak) -> Iterator[Block]:
         "Goodput",
         x,
         Axis("requests/s"),
-        [series("offered", rates, rates, "dashed", FAINT), *_by_outcome(probes, goodputs)],
+        [series("target rate", rates, rates, "dashed", FAINT), *_by_outcome(probes, goodputs)],
         "Requests within both limits, per second up to the probe's last reply.",
         wide=True,
     )

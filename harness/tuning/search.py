@@ -18,13 +18,11 @@ that says nothing about its rate."""
 Tried = tuple[float, Outcome]
 
 _STEP = 1.01
-_USUAL_ERROR = 0.2
+_USUAL_ERROR = 0.3
 """Of the estimate, in the logarithm of the rate."""
-_OPTIMISM = 0.2
+_OPTIMISM = 0.4
 """By how much a short probe may pass above the peak, likewise."""
-_REACH = 0.75
-"""The chance that a probe fails, when it is there to find a rate that does."""
-_KEPT_FOR_FULL_RUNS = 5
+_KEPT_FOR_FULL_RUNS = 6
 _CAUTION = {1: 0.25, 2: 0.35, 3: 0.45}
 """With no valid run yet and this many probes left, the risk of failure that one may take."""
 
@@ -56,8 +54,11 @@ class Search:
         short = not valid and not (promising and over) and left > _KEPT_FOR_FULL_RUNS
         if self.first_qps and not tried:
             return Step(self.first_qps, short)
+        if short:  # It is there to find a rate that fails.
+            higher = [qps for qps in rates if qps > max(promising, default=0)]
+            rates, short = higher or rates, bool(higher)
         weights = list(itertools.accumulate(self._weight(qps, promising) for qps in rates))
-        risk = 0.5 if valid else _REACH if short and promising else _CAUTION.get(left, 0.5)
+        risk = 0.5 if valid else _CAUTION.get(left, 0.5)
         qps = rates[bisect.bisect_left(weights, risk * weights[-1])]
         if not valid and not promising and qps < 2 * self.lowest_qps:
             qps = rates[0]  # Slow probes take long, and most likely no rate passes.

@@ -70,17 +70,22 @@ def _charts(sweep: Sweep) -> Iterator[Block]:
         return
     yield trade_off({"whole request": sweep})
     levels = [point.concurrency for point in points]
-    x = Axis.fitting("concurrency", levels)
+
+    def by_level(title: str, y: Axis, traces: Sequence[Trace], caption: str = "") -> Chart:
+        drawn = chart(title, Axis("concurrency", "log"), y, traces, caption)
+        drawn.figure["layout"]["xaxis"]["tickvals"] = levels
+        return drawn
+
     for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms")):
         p50, p99 = ([getattr(getattr(p, key), rank) for p in points] for rank in ("p50", "p99"))
         traces = [
             series("p50", levels, p50, "joined", colour(0)),
             series("p99", levels, p99, "joined", colour(1)),
         ]
-        yield chart(name, x, Axis.fitting(f"{name} (ms)", p50 + p99), traces)
+        yield by_level(name, Axis.fitting(f"{name} (ms)", p50 + p99), traces)
     if any(steps := [point.tokens_per_step for point in points]):
         traces = [series("tokens per step", levels, steps, "joined", colour(2))]
-        yield chart("Speculation", x, Axis("tokens per step"), traces, "Plain decoding gives 1.")
+        yield by_level("Speculation", Axis("tokens per step"), traces, "Plain decoding gives 1.")
 
 
 def _table(points: Sequence[Point]) -> Table:
