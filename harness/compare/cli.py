@@ -13,6 +13,7 @@ EXAMPLES = """\
 examples:
   loadgen-harness compare runs/mtp-0 runs/mtp-3
   loadgen-harness compare runs/main runs/branch --fail-on-regression 5 --markdown summary.md
+  loadgen-harness compare sweeps/mtp-0 sweeps/mtp-3 --html curves.html
 
 exit status:
   0 no regression, 1 a regression, 2 could not compare"""
@@ -48,17 +49,23 @@ def run(args: argparse.Namespace) -> Exit:
     from harness.compare.layout import comparison_page
     from harness.compare.pictures import illustrated
     from harness.compare.sides import read_sides
+    from harness.compare.sweeps import sweeps_page
     from harness.compare.text import as_markdown, as_terminal
     from harness.report.render import write_html
+    from harness.run_folder import SWEEP
 
-    base, *others = sides = read_sides([args.baseline, *args.others])
-    if args.fail_on_regression is not None:
-        check_judgeable(sides)
-    comparisons = [compare(side, base) for side in others]
-    page = comparison_page(comparisons, args.fail_on_regression)
+    folders, percent = [args.baseline, *args.others], args.fail_on_regression
+    if percent is None and all((folder / SWEEP).is_file() for folder in folders):
+        page, comparisons = sweeps_page(folders), []
+    else:
+        base, *others = sides = read_sides(folders)
+        if percent is not None:
+            check_judgeable(sides)
+        comparisons = [compare(side, base) for side in others]
+        page = comparison_page(comparisons, percent)
     show(as_terminal(page))
     if args.markdown:
         write_lines([as_markdown(page)], args.markdown)
     if args.html:
-        write_html(illustrated(page, comparisons), args.html)
+        write_html(illustrated(page, comparisons) if comparisons else page, args.html)
     return Exit.NOT_VALID if page.verdict and page.verdict.tone == "bad" else Exit.VALID

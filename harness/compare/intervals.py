@@ -84,7 +84,7 @@ def _stretch_times(requests: Requests, count: int) -> Column:
     # Each border is blurred, or one that lay in a pause between batches would jump across it.
     borders = np.arange(1, count)[:, None] + np.linspace(-0.125, 0.125, 16)
     ends = np.interp(borders * tokens[-1] / count, tokens, times).mean(axis=1)
-    return np.diff(ends, prepend=0, append=times[-1])
+    return np.asarray(np.diff(ends, prepend=0, append=times[-1]))
 
 
 def _percentiles(values: Column, share: float, weights: Column) -> Column:

@@ -13,7 +13,7 @@ from harness.report.settings import flattened
 
 _CHANGES_LISTED = 10
 _CONTEXT = 12
-_NOT_COVERED = (
+NOT_COVERED = (
     "Ratios are to the baseline, with 95% intervals from the variation within each run. They do "
     "not cover variation from run to run (another process, a warm cache, a hot chip), or other "
     "prompts and arrivals. To see that, add a second run of the baseline."
@@ -33,22 +33,22 @@ def comparison_page(comparisons: Sequence[Comparison], percent: float | None) ->
         verdict = Cell(f"NO REGRESSION OVER {percent:g}%", tone="caution" if doubts else "good")
         verdict = Cell("REGRESSION", tone="bad") if found else verdict
         opening = notes("Regressions", found, "bad") + notes("Not proven", doubts, "caution")
-    speed = _figures(sides, [one.speed for one in comparisons])
-    accuracy = _figures(sides, [one.accuracy for one in comparisons])
+    speed = figure_table(sides, [one.speed for one in comparisons])
+    accuracy = figure_table(sides, [one.accuracy for one in comparisons])
     return Page(
         title="Comparison",
         subtitle=f"{', '.join(side.name for side in sides[1:])} against {sides[0].name}",
         verdict=verdict,
         opening=[*opening, _statuses(sides), *notes("Take care", _cautions(sides), "caution")],
         sections=[
-            Section("Speed", speed and [*speed, Text(_NOT_COVERED)]),
+            Section("Speed", speed and [*speed, Text(NOT_COVERED)]),
             Section("Accuracy", accuracy and [*accuracy, Text(_OF_SCORES)]),
             *(
                 Section(f"Answers of {one.side.name}", list(_answers(one, one.changes)))
                 for one in comparisons
                 if one.changes
             ),
-            Section("Settings that differ", [_settings(sides)]),
+            Section("Settings that differ", [settings_that_differ(sides)]),
         ],
     )
 
@@ -90,7 +90,7 @@ def _cautions(sides: Sequence[Side]) -> Iterator[str]:
             yield from (f"{side.name}: {text}" for text in (*causes, *result.warnings))
 
 
-def _figures(sides: Sequence[Side], columns: Sequence[Sequence[Figure]]) -> list[Block]:
+def figure_table(sides: Sequence[Side], columns: Sequence[Sequence[Figure]]) -> list[Block]:
     by_name = [{figure.name: figure for figure in column} for column in columns]
     rows = []
     for name, some in {one.name: one for column in columns for one in column}.items():
@@ -157,7 +157,7 @@ def _row(change: Change) -> list[str]:
     return [str(change.sample), change.verdict, change.place, *excerpts]
 
 
-def _settings(sides: Sequence[Side]) -> Block:
+def settings_that_differ(sides: Sequence[Side]) -> Block:
     rows: dict[tuple[str, ...], None] = {}
     for mode in sides[0].runs:
         each = [_described(side, mode) for side in sides]

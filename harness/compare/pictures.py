@@ -32,7 +32,8 @@ def illustrated(page: Page, comparisons: Sequence[Comparison]) -> Page:
 def _distributions(sides: Sequence[Side]) -> Iterator[Chart]:
     completed = {side.name: timed(side).requests.completed for side in sides}
     for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms")):
-        traces, ends = [], []
+        traces = []
+        ends: list[float] = []
         for index, (label, requests) in enumerate(completed.items()):
             if len(ms := np.sort(getattr(requests, key))):
                 ranks = np.linspace(0, len(ms) - 1, min(len(ms), _POINTS)).round().astype(int)

@@ -1,11 +1,14 @@
 """The runs under comparison."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from harness.errors import SetupError
+from harness.load import MODES
 from harness.report.answers import read_prompts
 from harness.report.stored import StoredRun, find_runs, is_ours, read_run, runs_within
 from harness.run_folder import is_series
@@ -22,19 +25,27 @@ class Side:
 
     @cached_property
     def prompts(self) -> list[bytes]:
-        return [prompt.digest for _, prompt in read_prompts(self.runs["accuracy"])]
+        return [_digest(p.messages or p.input_ids) for _, p in read_prompts(self.runs["accuracy"])]
+
+    @cached_property
+    def ids(self) -> list[bytes]:
+        return [_digest(p.input_ids or p.messages) for _, p in read_prompts(self.runs["accuracy"])]
+
+
+def _digest(prompt: object) -> bytes:
+    return hashlib.sha256(json.dumps(prompt).encode()).digest()
 
 
 def read_sides(paths: Sequence[Path]) -> list[Side]:
     """With only the modes that all of them have."""
     found = [{run.result.mode: run for run in map(_read, find_runs(path))} for path in paths]
-    shared = [mode for mode in ("performance", "accuracy") if all(mode in own for own in found)]
+    shared = [mode for mode in MODES if all(mode in own for own in found)]
     if not shared:
         has = (f"{path} is {' and '.join(own)}" for path, own in zip(paths, found, strict=True))
         raise SetupError(f"the runs share no mode: {', '.join(has)}. Compare runs of one --mode.")
     return [
         Side(name, {mode: own[mode] for mode in shared})
-        for name, own in zip(_names(paths), found, strict=True)
+        for name, own in zip(short_names(paths), found, strict=True)
     ]
 
 
@@ -42,12 +53,15 @@ def same_samples(side: Side, base: Side) -> list[tuple[int, int]]:
     """The index in each accuracy run of every sample that both have."""
     if (source := _source(side)) and source == _source(base):  # Tokenizers may differ.
         return [(index, index) for index in range(min(len(side.prompts), len(base.prompts)))]
+    # Not every run stores its prompts as text, and runs on two tokenizers share no ids.
+    return max(_matches(side.prompts, base.prompts), _matches(side.ids, base.ids), key=len)
+
+
+def _matches(own: list[bytes], base: list[bytes]) -> list[tuple[int, int]]:
     places: dict[bytes, list[int]] = {}
-    for index, prompt in reversed(list(enumerate(base.prompts))):
+    for index, prompt in reversed(list(enumerate(base))):
         places.setdefault(prompt, []).append(index)
-    return [
-        (i, places[prompt].pop()) for i, prompt in enumerate(side.prompts) if places.get(prompt)
-    ]
+    return [(i, places[prompt].pop()) for i, prompt in enumerate(own) if places.get(prompt)]
 
 
 def ask_the_same(side: Side, base: Side) -> bool:
@@ -65,7 +79,7 @@ def _source(side: Side) -> list[object]:
 
 def _read(folder: Path) -> StoredRun:
     if is_series(folder):
-        raise SetupError(f"{folder}: holds a search or a sweep. {runs_within(folder)}")
+        raise SetupError(f"{folder}: holds a search or a sweep, not one run. {runs_within(folder)}")
     if not is_ours(folder):
         raise SetupError(
             f"{folder}: holds only LoadGen's logs, which lack the requests that a comparison "
@@ -74,7 +88,7 @@ def _read(folder: Path) -> StoredRun:
     return read_run(folder)
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
+def short_names(paths: Sequence[Path]) -> list[str]:
     """The fewest last parts that tell the folders apart."""
     parts = [path.resolve().parts[1:] for path in paths]
     for depth in range(1, max(map(len, parts)) + 1):

@@ -89,7 +89,7 @@ def _scores(run: StoredRun) -> Iterator[Block]:
             Axis("", "category", downwards=True),
         )
         yield chart("Accuracy by subset", x, y, traces, caption, wide=len(drawn) > 6)
-    rows = [
+    rows: list[tuple[str | Cell, ...]] = [
         (clipped(name, 200), *(_estimate(own.get(metric)) for metric in scores.totals))
         for name, own in (("All samples", scores.totals), *subsets[:_SUBSETS_LISTED])
     ]
@@ -151,8 +151,7 @@ def _card(row: Judged, answer: Answer, text: str, prompt: Prompt) -> Card:
         "Extracted": None if row.extracted is None else str(row.extracted),
         "Reference": prompt.reference,
         "Key phrase": prompt.key_phrase,
-        "Scores": ", ".join(f"{name} {value:.1f}" for name, value in row.points.items())
-        or None,
+        "Scores": ", ".join(f"{name} {value:.1f}" for name, value in row.points.items()) or None,
         "Why": row.detail,
         "Known fault of the official rules": row.fault,
     }

@@ -1,7 +1,5 @@
 """The prompts, replies and verdicts of an accuracy run."""
 
-import hashlib
-import json
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -65,10 +63,6 @@ class Prompt:
     reference: str | None = None
     key_phrase: str | None = None
     subset: str | None = None
-
-    @property
-    def digest(self) -> bytes:
-        return hashlib.sha256(json.dumps(self.messages or self.input_ids).encode()).digest()
 
 
 def read_answers(run: StoredRun) -> dict[int, Answer]:

@@ -105,7 +105,7 @@ def _latency(log: DetailLog) -> Iterator[Block]:
         x, y = Axis(f"{name} (ms)"), Axis("", "category", downwards=True)
         yield chart(f"{name} percentiles", x, y, traces)
     if times:
-        ranks = list(max(times.values(), key=len))
+        ranks = max(map(list, times.values()), key=len)
         rows = [
             (name, *(format_ms(ms[rank]) if rank in ms else "-" for rank in ranks))
             for name, ms in times.items()

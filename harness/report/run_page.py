@@ -175,7 +175,7 @@ def _speculation(result: RunResult) -> Iterator[Block]:
 
 
 def _endpoints(result: RunResult) -> Iterator[Block]:
-    rows = [
+    rows: list[tuple[str | Cell, ...]] = [
         (
             endpoint.url,
             f"{endpoint.completed:,}",

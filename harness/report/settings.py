@@ -11,7 +11,7 @@ _LONGEST = 600
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """By dotted name. What is not set is left out."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in values.items():
         if isinstance(value, dict):
             flat |= flattened(value, f"{prefix}{key}.")

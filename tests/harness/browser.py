@@ -7,7 +7,7 @@ import pytest
 
 LAPTOP, PHONE = 1280, 390
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
-_PATIENCE_MS = 300_000
+_PATIENCE_MS = 120_000
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,203 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from backends import Chunk
+from harness import commands
+from harness.compare import intervals
+from harness.compare.figures import speed_figures
+from harness.metrics import Spread
+from harness.report.stored import read_run
+from harness.result import ClientCost
+from harness.tuning.records import Sweep
+from tests.harness.scripted import EOS, ScriptedBackend, echo, sample_of
+from tests.harness.simulated import simulate, write_run
+
+LOADS = {
+    "Offline": {"count": 256},
+    "Server": {"count": 460, "qps": 8},
+    "SingleStream": {"count": 64, "qps": 0.01},
+}
+
+
+@pytest.fixture
+def make(tmp_path):
+    def make(name, scenario="Offline", rows=None, seed=0, slowdown=1.0, **fields):
+        rows = rows or simulate(seed, **LOADS[scenario], slowdown=slowdown, noise=0.05)
+        if scenario == "SingleStream":  # Each is sent when the last has ended.
+            ends = np.cumsum([row.done_s - row.sent_s for row in rows]).tolist()
+            rows = [shifted(row, end - row.done_s) for row, end in zip(rows, ends, strict=True)]
+        return write_run(tmp_path / name, rows, scenario, **fields)
+
+    return make
+
+
+def shifted(row, seconds, keys=("scheduled_s", "sent_s", "first_token_s", "done_s")):
+    return replace(row, **{key: getattr(row, key) + seconds for key in keys})
+
+
+def delayed(rows, seconds):
+    return [shifted(row, seconds, ("first_token_s", "done_s")) for row in rows]
+
+
+def line_of(outcome, label):
+    [line] = [line for line in outcome.out.splitlines() if line.startswith(f"  {label} ")]
+    return " ".join(line.split())
+
+
+@pytest.fixture
+def gate(command):
+    return lambda *folders, over=5: command("compare", *folders, "--fail-on-regression", over)
+
+
+@pytest.mark.parametrize("scenario", LOADS)
+def test_20_percent_slower_fails_and_an_equal_run_passes(make, gate, scenario):
+    base, equal = make("base", scenario), make("equal", scenario, seed=1)
+    slow = make("slow", scenario, seed=2, slowdown=1.2)
+    passed, failed = gate(base, equal), gate(base, equal, slow)
+    assert (passed.status, passed.out.splitlines()[-1]) == (0, "NO REGRESSION OVER 5%")
+    assert (failed.status, failed.out.splitlines()[-1]) == (1, "REGRESSION")
+    assert "- slow: " in failed.out
+    assert gate(slow, base).status == 0
+    assert gate(base, slow, over="25%").status == 0
+
+
+@pytest.mark.parametrize(
+    ("scenario", "load"),
+    [
+        ("Offline", {"count": 200}),
+        ("Offline", {"count": 200, "memory": 0.9}),
+        ("Server", {"count": 200, "qps": 10, "memory": 0.9}),
+        ("Server", {"count": 200, "qps": 35}),
+    ],
+    ids=["offline", "offline that drifts", "server that drifts", "overloaded server"],
+)
+def test_each_interval_holds_the_true_ratio_about_as_often_as_it_claims(make, scenario, load):
+    runs = [read_run(make(str(seed), scenario, simulate(seed, **load))) for seed in range(50)]
+    holds = {}
+    for index, run in enumerate(runs):
+        for figure in speed_figures(run, runs[index - 1]):
+            if figure.interval:
+                holds.setdefault(figure.name, []).append(figure.is_noise)
+    assert {"Output tokens/s", "TPOT p50"} <= holds.keys()
+    assert {name: np.mean(own) for name, own in holds.items() if np.mean(own) < 0.85} == {}
+
+
+def test_the_interval_of_a_known_slowdown_is_narrow_and_holds_it(make):
+    runs = make("slow", "Server", seed=1, slowdown=1.2), make("base", "Server")
+    figures = {figure.name: figure for figure in speed_figures(*map(read_run, runs))}
+    low, high = figures["TPOT p50"].interval
+    assert 1.17 < low < 1.2 < high < 1.23
+
+
+@pytest.mark.parametrize(("lost", "is_proven"), [(0, False), (5, False), (6, True)])
+def test_flipped_answers_are_proof_when_an_exact_sign_test_says_so(lost, is_proven):
+    base = np.repeat([100.0, 0.0], 500)
+    own = np.where(np.arange(1000) < lost, 0, base)
+    low, high = intervals.of_scores(own, base, own.sum() / base.sum(), binary=True)
+    assert low < high
+    assert (high < 1) == is_proven
+
+
+def test_a_stall_is_pointed_out_and_fails_only_if_it_breaks_the_limit(make, gate):
+    rows = simulate(1, **LOADS["Server"], noise=0.05)
+    rows[::20] = delayed(rows[::20], 0.5)
+    base = make("base", "Server")
+    outcome = gate(base, make("stalled", "Server", rows))
+    assert outcome.status == 0
+    assert re.search(r"TTFT p99 is [\d.]+% worse, but one stall", outcome.out)
+    outcome = gate(base, make("over", "Server", rows, status="invalid", reasons=["p99 is over"]))
+    assert outcome.status == 1
+    assert "is invalid, and the baseline is valid: p99 is over" in outcome.out
+
+
+def test_a_difference_within_the_harnesss_own_lag_is_no_regression(make, gate):
+    rows = delayed(simulate(1, **LOADS["Server"], noise=0.05), 0.006)
+    busy = ClientCost(cpu_s=1, peak_rss_mib=1, workers=0, send_lag_ms=Spread(4, 4, 4, 4, 4))
+    base = make("base", "Server")
+    assert gate(base, make("idle", "Server", rows)).status == 1
+    outcome = gate(base, make("busy", "Server", rows, client=busy))
+    assert outcome.status == 0
+    assert line_of(outcome, "TTFT p50").endswith("about equal")
+
+
+def test_the_table_says_what_is_noise_what_is_not_covered_and_what_differs(make, command):
+    base = make("a/run", settings={"backend": {"steps": 0}, "seed": 1})
+    other = make("b/run", seed=1, settings={"backend": {"steps": 3}, "seed": 1})
+    outcome = command("compare", base, other)
+    assert outcome.status == 0
+    assert line_of(outcome, "Output tokens/s").endswith("within noise")
+    assert line_of(outcome, "TTFT p50").endswith("x")  # Time in a queue has no interval.
+    assert line_of(outcome, "TPOT p99").endswith("no interval")
+    assert "cover variation from run to run" in " ".join(outcome.out.split())
+    settings = outcome.out.partition("Settings that differ")[2]
+    assert settings.split() == ["Setting", "a/run", "b/run", "backend.steps", "0", "3"]
+
+
+def test_names_stay_text_in_markdown_and_the_terminal(make, command, tmp_path):
+    other = make("a|b", settings={"note": "<b>[x](y)\n\x1b[2J @all"})
+    outcome = command("compare", make("base"), other, "--markdown", "summary.md")
+    assert "\x1b" not in outcome.out
+    markdown = (tmp_path / "summary.md").read_text()
+    assert r"| Setting | base | a\|b |" in markdown
+    assert r"| note | - | \<b\>\[x\](y)\\n\\x1b\[2J \@all |" in markdown
+
+
+def test_a_gate_that_could_not_fail_is_refused(make, gate, command, tmp_path):
+    base, failed = make("base"), make("failed", status="failed", tokens_per_s=None)
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/mlperf_log_detail.txt").touch()
+    (tmp_path / "peak.json").touch()
+    assert gate(base, failed).status == 1
+    for outcome, message in (
+        (gate(failed, base), "is no baseline"),
+        (gate(base, make("server", "Server")), "runs of one scenario"),
+        (gate(base, make("accuracy", mode="accuracy")), "share no mode"),
+        (gate(base, "logs"), "holds only LoadGen's logs"),
+        (gate(base, tmp_path), "holds a search or a sweep"),
+        (gate(base, base, over="nan"), "--fail-on-regression"),
+        (command("compare", base, base, "--markdown", "logs/mlperf_log_detail.txt"), "summary.md"),
+    ):
+        assert (outcome.status, message in outcome.err) == (2, True), message
+
+
+def test_sweeps_are_compared_level_by_level(command, gate, benchmark_file, monkeypatch, tmp_path):
+    monkeypatch.setattr(commands, "make_backend", lambda *_: ScriptedBackend())
+    for name, levels in (("a", "1,2"), ("b", "2")):
+        flags = f"--benchmark {benchmark_file} --concurrency {levels} --output-dir {name}"
+        assert command("sweep", *flags.split()).status == 0
+    outcome = command("compare", "a", "b", "--html", "curves.html")
+    a, b = (Sweep.read(tmp_path / name).points[-1].tokens_per_s for name in "ab")
+    assert f"{a:,.2f} {b:,.2f} {b / a:.3f}x" in line_of(outcome, "Concurrency 2")
+    assert "Concurrency 1" not in outcome.out
+    assert "against speed per user" in (tmp_path / "curves.html").read_text()
+    assert "such as a/" in gate("a", "b").err
+    (tmp_path / "a/report.html").unlink()
+    assert command("report", "a").out == "a/report.html\n"
+
+
+def test_changed_answers_and_where_they_first_diverge(run, command, gate, benchmark_file, tmp_path):
+    async def straying(request):
+        yield Chunk(token_ids=echo(request)[:2])
+        yield Chunk(token_ids=[399, EOS], finish_reason="stop")
+
+    lines = benchmark_file.with_suffix(".jsonl").read_text().splitlines()
+    (tmp_path / "reversed.jsonl").write_text("\n".join(lines[:0:-1]))
+    run("--mode both", into="base")
+    backend = ScriptedBackend(script=lambda r: straying(r) if sample_of(r) == 4 else None)
+    run("--accuracy", backend, into="strayed")
+    run("--accuracy --dataset reversed.jsonl", into="reversed")
+
+    outcome = gate("base", "strayed", over=99)
+    assert outcome.status == 1  # It misses the benchmark's target.
+    assert "1 of 6 answers changed. 1 went from right to wrong" in outcome.out
+    assert line_of(outcome, "4") == (
+        '4 right to wrong token 3, character 10 "w14 w15 w16 w17 w18 w19" "w14 w15 w399"'
+    )
+    assert re.fullmatch(r"\S+ 100.00 83.33 0.833x .* within noise", line_of(outcome, "exact_match"))
+
+    text = command("compare", "base", "reversed").out
+    assert "All 5 answers are identical, token for token" in text
+    assert "means over different questions" in text
