@@ -18,6 +18,9 @@ class LocalBackend(Child):
         draft_head: str | None = None,
         delayed_sampling: bool | None = None,
         prompt_lookup: bool | None = None,
+        runner: str | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
     ) -> None:
         """The options are those of `mtp_engine.EngineConfig`. None leaves one at its default."""
         options = {
@@ -28,6 +31,9 @@ class LocalBackend(Child):
             "draft_head": draft_head,
             "delayed_sampling": delayed_sampling,
             "prompt_lookup": prompt_lookup,
+            "runner": runner,
+            "device": device,
+            "dtype": dtype,
         }
         super().__init__("backends.local_process", "the engine", "lower --max-batch-size")
         self._setup = model, {name: value for name, value in options.items() if value is not None}

@@ -98,18 +98,13 @@ def _sampling_params(request: Request) -> SamplingParams:
 
 
 def _describe(model: str, engine: Engine) -> BackendInfo:
-    deviations = []
-    if engine.head_is_self_trained:
-        deviations.append("speculative decoding with a self-trained draft head")
-    if engine.config.prompt_lookup:
-        deviations.append("some drafts are copied from earlier text (prompt lookup)")
     return BackendInfo(
         name="local",
         model=model,
         context_length=engine.context_length,
         speculative_steps=engine.speculative_steps,
-        settings={"runner": "cpu", **asdict(engine.config)},
-        deviations=deviations,
+        settings=asdict(engine.config),
+        deviations=engine.deviations,
     )
 
 

@@ -19,7 +19,7 @@ _PICKLE = "pytorch_model.bin"
 _FLOAT_TYPES = ("bfloat16", "float16", "float32")
 
 
-def locate(name: str, *, or_pickle: bool = False) -> Path:
+def locate(name: str, *, or_pickle: bool = False, config_only: bool = False) -> Path:
     """The folder of a model. One that is in the hub's cache is used without asking the hub."""
     if Path(name).is_dir():
         return Path(name)
@@ -27,9 +27,10 @@ def locate(name: str, *, or_pickle: bool = False) -> Path:
 
     try:
         cached = try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and _is_complete(Path(cached).parent):
+        if isinstance(cached, str) and (config_only or _is_complete(Path(cached).parent)):
             return Path(cached).parent
-        folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+        wanted = ["config.json"] if config_only else _HUB_FILES
+        folder = Path(snapshot_download(name, allow_patterns=wanted))
         if or_pickle and not _is_complete(folder):
             snapshot_download(name, allow_patterns=[_PICKLE])
         return folder
@@ -100,12 +101,20 @@ class Tensors:
     def file_bytes(self) -> int:
         return sum(shard.stat().st_size for shard in _shards(self.folder))
 
+    def require_plain_floats(self) -> None:
+        """8-bit floats mean nothing without their scales, yet a loader would convert them."""
+        for shard in _shards(self.folder):
+            with safe_open(shard, "np") as opened:
+                for name in opened.keys():  # noqa: SIM118
+                    if (kind := opened.get_slice(name).get_dtype()).startswith("F8"):
+                        raise ModelError(f"{shard}: {name} is {kind}, which the engine cannot read")
+
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._files
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
-        """A floating-point tensor, as stored."""
-        return self._read(name, _FLOAT_TYPES, shape)
+        """A floating-point tensor, as stored. With no shape, any will do."""
+        return self._read(name, _FLOAT_TYPES, shape or None)
 
     def vector(self, name: str, size: int) -> Floats:
         return self.read(name, size).astype(np.float32)

@@ -4,16 +4,15 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Self
 
-from mtp_engine import speculation, worker
+from mtp_engine import speculation
 from mtp_engine.kv_cache import PagePool
 from mtp_engine.loading import load
 from mtp_engine.scheduler import Scheduler
 from mtp_engine.sequence import Sequence
 from mtp_engine.types import Completion, EngineConfig, SamplingParams, Stats, Update
-from mtp_engine.work import Outcome, Work
+from mtp_engine.work import Launched, Work
 
 _WARM_TOKENS = 192
 
@@ -31,12 +30,13 @@ class Engine:
         else:
             drafts = speculation.fixed_drafts(config.speculative_steps)
         self._pool = PagePool(capacity.pages, capacity.page_size)
+        assert config.prefill_chunk is not None
         self._scheduler = Scheduler(self._pool, config.max_batch_size, config.prefill_chunk, drafts)
-        self._execute = partial(worker.execute, self._runner, look_up=bool(config.prompt_lookup))
+        self._worker = loaded.worker
         self._request_ids = itertools.count()
         self._ended: list[Update] = []
         self._device = ThreadPoolExecutor(1, "engine-worker")  # starts its thread on first use
-        self._launched: tuple[list[Work], Future[list[Outcome]]] | None = None
+        self._launched: tuple[list[Work], Future[Launched]] | None = None
 
     @property
     def context_length(self) -> int:
@@ -52,6 +52,16 @@ class Engine:
     def head_is_self_trained(self) -> bool:
         """Whether the draft head in use came from `train-head`."""
         return self._head is not None and self._head.self_trained
+
+    @property
+    def deviations(self) -> list[str]:
+        """Each way in which the drafts are not those that MLPerf's rules allow."""
+        found = []
+        if self.head_is_self_trained:
+            found.append("speculative decoding with a self-trained draft head")
+        if self.config.prompt_lookup:
+            found.append("some drafts are copied from earlier text (prompt lookup)")
+        return found
 
     @property
     def busy(self) -> bool:
@@ -100,17 +110,17 @@ class Engine:
         if self.config.delayed_sampling:
             return self._delayed_step()
         plan = self._scheduler.plan()
-        return self._scheduler.commit(plan, self._execute(plan))
+        return self._scheduler.commit(plan, self._worker(plan)())
 
     def _delayed_step(self) -> list[Update]:
         """Launch the next step before reading this one, so that all host work overlaps it."""
-        plan, outcomes = self._launched or self._launch()
+        plan, launched = self._launched or self._launch()
         self._launched = self._launch()
-        return self._scheduler.commit(plan, outcomes.result())
+        return self._scheduler.commit(plan, launched.result()())
 
-    def _launch(self) -> tuple[list[Work], Future[list[Outcome]]]:
+    def _launch(self) -> tuple[list[Work], Future[Launched]]:
         plan = self._scheduler.plan()
-        return plan, self._device.submit(self._execute, plan)
+        return plan, self._device.submit(self._worker, plan)
 
     def generate(
         self, prompts: Iterable[Iterable[int]], params: SamplingParams | None = None

@@ -11,12 +11,31 @@ ENGINE_OPTIONS = (
     "draft_head",
     "delayed_sampling",
     "prompt_lookup",
+    "runner",
+    "device",
+    "dtype",
 )
 """The fields of `EngineConfig` that have a flag. One that was not given is None."""
+RUNNERS = ("cpu", "torch")
+DEVICES = ("cpu", "cuda", "mps")
+DTYPES = ("float32", "bfloat16", "float16")
+_SHORT_DTYPES = dict(zip(("fp32", "bf16", "fp16"), DTYPES, strict=True))
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
+    add(
+        "--runner",
+        choices=RUNNERS,
+        help="(default: torch if there is a GPU or the cpu runner lacks the architecture)",
+    )
+    add("--device", choices=DEVICES, help="(default: a GPU, if torch finds one)")
+    add(
+        "--dtype",
+        type=lambda text: _SHORT_DTYPES.get(text, text),
+        choices=DTYPES,
+        help="of the arithmetic (default: float32 on a CPU, and the checkpoint's on a GPU)",
+    )
     add("--max-batch-size", type=count(1), metavar="N", help="the most requests in one step")
     add(
         "--context-length",

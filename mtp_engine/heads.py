@@ -4,6 +4,7 @@ import hashlib
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtp_engine.checkpoint import Tensors, locate, read_json
-from mtp_engine.model_config import ModelConfig, parse_model_config
+from mtp_engine.model_config import ModelConfig, Outline, parse_model_config
 from mtp_engine.types import EngineConfig, ModelError
 
 HEAD_FORMAT = 1
@@ -30,12 +31,13 @@ class Eagle3:
     norm_output: bool
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class HeadCheckpoint:
     tensors: Tensors
     layer: Tensors
     """The tensors of its one decoder layer."""
-    config: ModelConfig
+    settings: Mapping[str, Any]
+    """Its config.json, with the shape of the layer at the top level."""
     vocabulary: NDArray[np.int64] | None
     """The target's id for each token that the head can draft; None if it has them all."""
     eagle3: Eagle3 | None
@@ -43,21 +45,25 @@ class HeadCheckpoint:
     provenance: Mapping[str, Any] | None
     """What `train-head` recorded; None for anyone else's head."""
 
+    @cached_property
+    def config(self) -> ModelConfig:
+        """Only a layer of the Llama family has one."""
+        return parse_model_config(self.settings, self.tensors.folder / "config.json")
+
     @property
     def self_trained(self) -> bool:
         return self.provenance is not None
 
 
-def fingerprint(config: ModelConfig, tensors: Tensors) -> str:
+def fingerprint(config: Outline, tensors: Tensors) -> str:
     """Tells fine-tunes of a model apart. It hashes signs, which survive a change of float type."""
     name = f"model.layers.{config.layers - 1}.self_attn.o_proj.weight"
-    weight = tensors.read(name, config.hidden_size, config.heads * config.head_dim)
-    return hashlib.sha256(np.packbits(np.signbit(weight)).tobytes()).hexdigest()
+    if name not in tensors:
+        return ""  # no head is trained for such a model
+    return hashlib.sha256(np.packbits(np.signbit(tensors.read(name))).tobytes()).hexdigest()
 
 
-def choose_head(
-    options: EngineConfig, target: ModelConfig, tensors: Tensors
-) -> HeadCheckpoint | None:
+def choose_head(options: EngineConfig, target: Outline, tensors: Tensors) -> HeadCheckpoint | None:
     """The head that was asked for, else the model's own MTP layer, else one shipped for it."""
     if options.speculative_steps == 0:
         return None
@@ -78,7 +84,7 @@ def choose_head(
     return None
 
 
-def read_head(folder: Path, target: ModelConfig, target_tensors: Tensors) -> HeadCheckpoint:
+def read_head(folder: Path, target: Outline, target_tensors: Tensors) -> HeadCheckpoint:
     source = folder / "config.json"
     raw = read_json(source)
     raw |= raw.get("transformer_layer_config") or {}  # where speculators keeps the layer's shape
@@ -94,16 +100,14 @@ def read_head(folder: Path, target: ModelConfig, target_tensors: Tensors) -> Hea
             f"{folder} is not a draft head: it has neither an MTP layer's eh_proj.weight "
             "nor an EAGLE-3 head's hidden_norm.weight"
         )
-    config = parse_model_config(raw, source)
-    _check_fit(raw, config, target, target_tensors, source)
-    if eagle3 is None and config.layers not in (1, target.layers):  # 1: exported on its own
-        raise _misfit(
-            source, f"it follows {config.layers} layers, and this model has {target.layers}"
-        )
+    _check_fit(raw, target, target_tensors, source)
+    layers = raw.get("num_hidden_layers")
+    if eagle3 is None and layers not in (1, target.layers):  # 1: exported on its own
+        raise _misfit(source, f"it follows {layers} layers, and this model has {target.layers}")
     return HeadCheckpoint(
         tensors=tensors,
         layer=tensors.under(prefix),
-        config=config,
+        settings=raw,
         vocabulary=_read_vocabulary(tensors, target),
         eagle3=eagle3,
         provenance=raw.get(PROVENANCE_KEY),
@@ -117,18 +121,17 @@ def _misfit(source: Path, reason: str) -> ModelError:
     )
 
 
-def _check_fit(
-    raw: dict[str, Any], head: ModelConfig, target: ModelConfig, tensors: Tensors, source: Path
-) -> None:
-    states = raw.get("target_hidden_size") or head.hidden_size
+def _check_fit(raw: dict[str, Any], target: Outline, tensors: Tensors, source: Path) -> None:
+    for key in ("hidden_size", "vocab_size", "num_hidden_layers"):
+        if key not in raw:
+            raise ModelError(f"{source} lacks the key {key!r}")
+    states, tokens = raw.get("target_hidden_size") or raw["hidden_size"], raw["vocab_size"]
     if states != target.hidden_size:
         raise _misfit(
             source, f"it reads states of size {states}, and this model's are {target.hidden_size}"
         )
-    if head.vocab_size != target.vocab_size:
-        raise _misfit(
-            source, f"it knows {head.vocab_size} tokens, and this model {target.vocab_size}"
-        )
+    if tokens != target.vocab_size:
+        raise _misfit(source, f"it knows {tokens} tokens, and this model {target.vocab_size}")
     if ours := raw.get(PROVENANCE_KEY):
         if not isinstance(ours, dict) or ours.get("format") != HEAD_FORMAT:
             raise ModelError(f"{source} is not in head format {HEAD_FORMAT}. Upgrade the harness.")
@@ -138,7 +141,7 @@ def _check_fit(
             )
 
 
-def _read_eagle3(raw: dict[str, Any], target: ModelConfig, source: Path) -> Eagle3:
+def _read_eagle3(raw: dict[str, Any], target: Outline, source: Path) -> Eagle3:
     key = "eagle_aux_hidden_state_layer_ids"
     try:
         if raw.get(key):  # vLLM counts the layers that the states enter
@@ -162,7 +165,7 @@ def _read_eagle3(raw: dict[str, Any], target: ModelConfig, source: Path) -> Eagl
     )
 
 
-def _read_vocabulary(tensors: Tensors, target: ModelConfig) -> NDArray[np.int64] | None:
+def _read_vocabulary(tensors: Tensors, target: Outline) -> NDArray[np.int64] | None:
     if "d2t" not in tensors:
         return None
     offsets = tensors.integers("d2t")

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import platform
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/nvmap", "/dev/kfd", "/dev/dxg")
+"""NVIDIA, Jetson, AMD, and any under WSL."""
 _CPUS = Path("/sys/devices/system/cpu")
 
 
@@ -37,6 +40,12 @@ def usable_cores(cgroup: Path = _CGROUP) -> int:
     if quota and quota[0] > 0:
         cores = min(cores, quota[0] // quota[1])
     return max(cores, 1)
+
+
+def has_gpu_driver() -> bool:
+    """Whether it is worth the seconds that importing torch takes, to ask it for a GPU."""
+    is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return is_apple_silicon or any(Path(driver).exists() for driver in _GPU_DRIVERS)
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:

@@ -1,22 +1,44 @@
 """Set-up: turn a model's name and the options into a runner that is ready to step."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
 
 from mtp_engine import host
 from mtp_engine.checkpoint import Tensors, locate
+from mtp_engine.choice import choose_runner
 from mtp_engine.heads import HeadCheckpoint, choose_head
-from mtp_engine.model_config import ModelConfig, read_model_config
-from mtp_engine.runner import Capacity, Runner
+from mtp_engine.model_config import RECIPES, Outline
+from mtp_engine.runner import Capacity, Runner, Traits
 from mtp_engine.speculation import DEFAULT_STEPS
 from mtp_engine.types import EngineConfig, ModelError
+from mtp_engine.work import Worker
 
 _GIB = 2**30
+
+
+class Loader(Protocol):
+    """One runner's part in the set-up. It is made from config.json alone."""
+
+    traits: Traits
+    free_memory: int
+    """On the device, before anything was loaded."""
+    weight_bytes: int
+    """No more than the weights take; after `load`, all that they take."""
+
+    def outline(self, folder: Path) -> Outline: ...
+
+    def load(self, tensors: Tensors, head: HeadCheckpoint | None) -> int:
+        """Return the bytes of one page of the cache."""
+
+    def start(self, capacity: Capacity, seats: int, look_up: bool) -> tuple[Runner, Worker]: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
     runner: Runner
-    model: ModelConfig
+    worker: Worker
+    model: Outline
     head: HeadCheckpoint | None
     config: EngineConfig
     """With the engine's choices filled in. `speculative_steps` stays None if it adapts."""
@@ -29,47 +51,75 @@ def load(name: str, options: EngineConfig) -> Loaded:
             f"{threads} threads were asked for, but this process may use "
             f"{host.usable_cpus()} CPUs. Lower --threads."
         )
-    folder = locate(name)
-    model, tensors = read_model_config(folder), Tensors.open(folder)
+    loader = _loader(locate(name, config_only=True), options, threads)
+    _spare_memory(name, loader, at_least=0)  # before the weights are even downloaded
+    folder, traits = locate(name), loader.traits
+    model, tensors = loader.outline(folder), Tensors.open(folder)
     head = choose_head(options, model, tensors)
+    page_bytes = loader.load(tensors, head)
+    spare = _spare_memory(name, loader, at_least=2 * page_bytes)
 
-    from mtp_engine.cpu.runner import CpuRunner  # Numba is slow to import, so fail before it
-
-    page_bytes = CpuRunner.page_bytes(model, model.layers)
-    page_bytes += CpuRunner.page_bytes(head.config, 1) if head else 0
-    spare = host.free_memory() - tensors.file_bytes()
-    if spare < 2 * page_bytes:
-        raise ModelError(
-            f"{name} takes {tensors.file_bytes() / _GIB:.1f} GiB, and "
-            f"{host.free_memory() / _GIB:.1f} GiB of memory is free. Use a smaller model."
-        )
     look_up = options.prompt_lookup
     if look_up is None:
         look_up = head is not None and head.self_trained
     steps = options.speculative_steps if head or look_up else 0
+    options = replace(options, prefill_chunk=options.prefill_chunk or traits.prefill_chunk)
     capacity = _capacity(
         options,
         model,
-        page_size=CpuRunner.page_size,
-        affordable_pages=spare // 2 // page_bytes,
+        page_size=traits.page_size,
+        affordable_pages=int(spare * traits.cache_share) // page_bytes,
         drafts=DEFAULT_STEPS if steps is None else steps,
     )
     delayed = options.delayed_sampling
     config = replace(
         options,
+        runner=traits.runner,
+        device=traits.device,
+        dtype=traits.dtype,
         context_length=capacity.context_length,
         cache_tokens=capacity.pages * capacity.page_size,
         threads=threads,
         speculative_steps=steps,
-        draft_head=str(head.tensors.folder) if head else None,
+        draft_head=_name_of(head, options, name, folder) if head else None,
         prompt_lookup=look_up and steps != 0,
-        delayed_sampling=CpuRunner.delayed_sampling if delayed is None else delayed,
+        delayed_sampling=traits.delayed_sampling if delayed is None else delayed,
     )
-    return Loaded(CpuRunner(model, tensors, head, capacity, threads), model, head, config)
+    seats = min(config.max_batch_size, capacity.pages)
+    runner, worker = loader.start(capacity, seats, bool(config.prompt_lookup))
+    return Loaded(runner, worker, model, head, config)
+
+
+def _loader(folder: Path, options: EngineConfig, threads: int) -> Loader:
+    """Either runner takes seconds to import."""
+    if choose_runner(folder, options) == "torch":
+        from mtp_engine.torch.loader import TorchLoader
+
+        return TorchLoader(folder, options, threads)
+    from mtp_engine.cpu.loader import CpuLoader
+
+    return CpuLoader(folder, threads)
+
+
+def _spare_memory(name: str, loader: Loader, at_least: int) -> int:
+    spare = loader.free_memory - loader.weight_bytes
+    if spare < at_least:
+        raise ModelError(
+            f"{name} takes {loader.weight_bytes / _GIB:,.1f} GiB or more, and "
+            f"{loader.free_memory / _GIB:,.1f} GiB of memory is free on the {loader.traits.device} "
+            f"device. Use a smaller model. {RECIPES}"
+        )
+    return spare
+
+
+def _name_of(head: HeadCheckpoint, options: EngineConfig, model: str, folder: Path) -> str:
+    """As the rules and the user know it: a folder in the hub's cache is named by a hash."""
+    is_own = head.tensors.folder == folder
+    return options.draft_head or (model if is_own else str(head.tensors.folder))
 
 
 def _capacity(
-    options: EngineConfig, model: ModelConfig, page_size: int, affordable_pages: int, drafts: int
+    options: EngineConfig, model: Outline, page_size: int, affordable_pages: int, drafts: int
 ) -> Capacity:
     context = options.context_length or model.max_positions
     if context > model.max_positions:
@@ -88,6 +138,7 @@ def _capacity(
         )
     context = min(context, pages * page_size)
     outputs = min(options.max_batch_size, pages) * (1 + min(drafts, context))
+    assert options.prefill_chunk is not None
     return Capacity(
         context_length=context,
         pages=pages,

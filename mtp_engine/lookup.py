@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-_MATCH_LENGTHS = 8, 5, 3
+MATCH_LENGTHS = 8, 5, 3
 """Longest first. After a shorter match than these, a draft head guesses better."""
-_WINDOW = 4096
+WINDOW = 4096
 
 
 def continuation(tokens: Sequence[int], count: int) -> list[int]:
     """The `count` tokens that followed the latest earlier copy of the end; none if it is new."""
-    text = "".join(map(chr, tokens[-_WINDOW:]))  # a string can be searched without a Python loop
-    for length in _MATCH_LENGTHS:
+    text = "".join(map(chr, tokens[-WINDOW:]))  # a string can be searched without a Python loop
+    for length in MATCH_LENGTHS:
         if (found := text.rfind(text[-length:], 0, -1)) >= 0:
             since = text[found + length :]  # shorter than `count` in a loop, which then goes on
             return [ord(since[index % len(since)]) for index in range(count)]

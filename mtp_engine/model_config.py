@@ -1,4 +1,4 @@
-"""A Llama-family model's shape, from its config.json."""
+"""A model's outline, and a Llama-family model's whole shape, from its config.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,12 +13,28 @@ from mtp_engine.rope import Rope, read_rope
 from mtp_engine.types import ModelError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+RECIPES = (
+    "Or serve it with vLLM or SGLang, which can use many GPUs: docs/backends.md has the recipes."
+)
+
+
+class CpuRunnerLacks(ModelError):
+    """The model may be sound, but it is not of the Llama family."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ModelConfig:
+class Outline:
+    """All that the engine and a draft head need to know of a model."""
+
     vocab_size: int
     hidden_size: int
+    layers: int
+    max_positions: int
+    eos_token_ids: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelConfig(Outline):
     intermediate_size: int
     heads: int
     kv_heads: int
@@ -28,13 +44,14 @@ class ModelConfig:
     qk_norm: bool
     norm_eps: float
     rope: Rope
-    max_positions: int
     tied_embeddings: bool
-    eos_token_ids: frozenset[int]
 
     @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def least_parameters(self) -> int:
+        """Those of the matrices."""
+        rows = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size
+        tables = 1 if self.tied_embeddings else 2
+        return self.hidden_size * (self.layers * rows + tables * self.vocab_size)
 
     @property
     def group(self) -> int:
@@ -58,29 +75,45 @@ def read_tables(config: ModelConfig, tensors: Tensors) -> tuple[NDArray[Any], ND
 
 def read_model_config(folder: Path) -> ModelConfig:
     raw = read_json(folder / "config.json")
+    return parse_model_config(
+        raw, folder / "config.json", read_eos(folder, raw.get("eos_token_id"))
+    )
+
+
+def read_eos(folder: Path, configured: object) -> frozenset[int]:
+    """Those of generation_config.json, or else those of the model's configuration."""
     generation = folder / "generation_config.json"
-    if generation.exists() and (eos := read_json(generation).get("eos_token_id")) is not None:
-        raw["eos_token_id"] = eos
-    return parse_model_config(raw, folder / "config.json")
+    eos = read_json(generation).get("eos_token_id") if generation.exists() else None
+    eos = configured if eos is None else eos
+    tokens = [] if eos is None else eos if isinstance(eos, list) else [eos]
+    if not all(isinstance(token, int) for token in tokens):
+        raise ModelError(f"{folder}: eos_token_id must hold token ids, not {eos!r}")
+    return frozenset(tokens)
 
 
-def parse_model_config(raw: Mapping[str, Any], source: Path) -> ModelConfig:
+def parse_model_config(
+    raw: Mapping[str, Any], source: Path, eos: frozenset[int] = frozenset()
+) -> ModelConfig:
     try:
-        return _parse(raw)
+        return _parse(raw, eos)
+    except NotImplementedError as error:
+        raise CpuRunnerLacks(f"{source}: {error}") from error
     except KeyError as error:
         raise ModelError(f"{source} lacks the key {error}") from error
     except (TypeError, ValueError) as error:
         raise ModelError(f"{source}: {error}") from error
 
 
-def _parse(raw: Mapping[str, Any]) -> ModelConfig:
+def _parse(raw: Mapping[str, Any], eos: frozenset[int]) -> ModelConfig:
     family = raw["model_type"]
     if family not in FAMILIES:
-        raise ValueError(f"the engine runs {', '.join(FAMILIES)} models, and this is {family}")
+        raise NotImplementedError(
+            f"the cpu runner runs {', '.join(FAMILIES)} models, and this is {family}"
+        )
     if raw.get("quantization_config"):
         raise ValueError("the weights are quantized. Use a bf16, fp16 or fp32 checkpoint.")
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ValueError(f"hidden_act is {raw['hidden_act']}, and the engine has only silu")
+        raise NotImplementedError(f"hidden_act is {raw['hidden_act']}, and the cpu runner has silu")
 
     def size(key: str, default: int | None = None) -> int:
         value = raw[key] if default is None else raw.get(key) or default
@@ -94,10 +127,6 @@ def _parse(raw: Mapping[str, Any]) -> ModelConfig:
     if heads % kv_heads or head_dim % 2:
         raise ValueError(f"{heads} heads of size {head_dim} cannot share {kv_heads} KV heads")
     rope, max_positions = read_rope(raw, head_dim, size("max_position_embeddings"))
-    eos = raw.get("eos_token_id")
-    eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
-    if not all(isinstance(token, int) for token in eos):
-        raise ValueError(f"eos_token_id must hold token ids, not {eos!r}")
     return ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden,
@@ -105,13 +134,14 @@ def _parse(raw: Mapping[str, Any]) -> ModelConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
+        layers=size("num_hidden_layers"),
         windows=_windows(raw, size("num_hidden_layers")),
         qk_norm=family == "qwen3",
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
         rope=rope,
         max_positions=max_positions,
         tied_embeddings=bool(raw.get("tie_word_embeddings", False)),
-        eos_token_ids=frozenset(eos),
+        eos_token_ids=eos,
     )
 
 

@@ -21,7 +21,7 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tupl
     """A config.json's RoPE, and the number of positions that it serves."""
     given = {**(raw.get("rope_parameters") or {}), **(raw.get("rope_scaling") or {})}
     if given.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
-        raise ValueError("partial_rotary_factor is not supported")
+        raise NotImplementedError("the cpu runner has no partial_rotary_factor")
     theta = float(given.get("rope_theta") or raw.get("rope_theta") or 10000)
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     base = np.reciprocal(np.float32(theta) ** exponents, dtype=np.float32)
@@ -42,7 +42,7 @@ def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tupl
             gain = given.get("attention_factor") or _yarn_gain(given, factor)
             max_positions = max(max_positions, int(trained * factor))
         case other:
-            raise ValueError(f"RoPE scaling {other} is not one of linear, dynamic, llama3 or yarn")
+            raise NotImplementedError(f"the cpu runner has no RoPE scaling {other}")
     return Rope(tuple(frequencies.tolist()), gain), max_positions
 
 

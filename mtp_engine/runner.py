@@ -40,6 +40,20 @@ class Capacity:
     outputs: int
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traits:
+    """What a runner is, and the defaults that suit it."""
+
+    runner: str
+    device: str
+    dtype: str
+    page_size: int
+    prefill_chunk: int
+    delayed_sampling: bool
+    cache_share: float
+    """Of the memory that the weights leave free."""
+
+
 class Head(Protocol):
     """A draft head. Its row i pairs the target's features at i with token i + 1.
 
@@ -61,15 +75,19 @@ class Runner(Protocol):
     def capacity(self) -> Capacity: ...
 
     @property
-    def head(self) -> Head | None: ...
-
-    @property
     def cheap_rows(self) -> int:
         """Up to this many rows, a pass costs much less than in proportion to them."""
-
-    def forward(self, spans: Sequence[Span]) -> Forward: ...
 
     def make_resident(self, pages: int) -> None:
         """Take the memory of the first cache pages now, not at first use. They hold no sequence."""
 
     def close(self) -> None: ...
+
+
+class HostRunner(Runner, Protocol):
+    """One whose results the host can read at no cost."""
+
+    @property
+    def head(self) -> Head | None: ...
+
+    def forward(self, spans: Sequence[Span]) -> Forward: ...

@@ -19,35 +19,41 @@ class Sampler:
     """
 
     def __init__(self, params: SamplingParams, stop_token_ids: frozenset[int]) -> None:
-        self._params = params
-        self._stops = list(stop_token_ids)
+        self.params = params
+        self.stops = list(stop_token_ids)
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.is_greedy = params.temperature == 0 or params.top_k == 1
 
     def choose(self, logits: Floats, index: int) -> int:
         """Token `index` of the reply."""
-        params = self._params
+        params = self.params
         if index < params.min_new_tokens:
             logits = logits.copy()
-            logits[self._stops] = -np.inf
+            logits[self.stops] = -np.inf
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise ModelError(f"the model gave a logit of {logits[best]}: its weights are damaged")
-        if params.temperature == 0 or params.top_k == 1:
+        if self.is_greedy:
             return best
         tokens, weights = _candidates(logits, logits[best], params)
         cumulative = np.cumsum(weights, dtype=np.float64)
-        chosen = int(cumulative.searchsorted(self._uniform(index) * cumulative[-1], "right"))
+        chosen = int(cumulative.searchsorted(self.uniform(index) * cumulative[-1], "right"))
         return chosen if tokens is None else int(tokens[chosen])
 
     def logprobs(self, logits: Floats, tokens: list[int]) -> list[Logprobs]:
         """For the tokens that were chosen from the first rows, if the request wants them."""
-        if (count := self._params.logprobs) is None:
+        if (count := self.params.logprobs) is None:
             return []
         return [_logprobs(logits[row], token, count) for row, token in enumerate(tokens)]
 
-    def _uniform(self, index: int) -> float:
+    def uniform(self, index: int) -> float:
         digest = hashlib.blake2b(f"{self._seed}:{index}".encode(), digest_size=6).digest()
         return int.from_bytes(digest) / 2**48
+
+
+def inverse_temperature(params: SamplingParams) -> float:
+    """At 0 or infinity, a banned token or the best one would weigh NaN."""
+    return min(max(1 / params.temperature, 1e-30), 1e30)
 
 
 def _logprobs(logits: Floats, token: int, count: int) -> Logprobs:
@@ -62,9 +68,7 @@ def _candidates(
     logits: Floats, top: float, params: SamplingParams
 ) -> tuple[NDArray[np.intp] | None, Floats]:
     """The tokens left by top-k and then top-p (None for all), and their unnormalised weights."""
-
-    # At a scale of 0 or infinity, a banned token or the best one would weigh NaN.
-    scale = np.float32(min(max(1 / params.temperature, 1e-30), 1e30))
+    scale = np.float32(inverse_temperature(params))
 
     def weigh(values: Floats) -> Floats:
         with np.errstate(over="ignore"):

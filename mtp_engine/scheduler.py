@@ -29,6 +29,7 @@ class Scheduler:
         self._drafts = drafts
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
+        self._free_seats: list[int] = []
         self._short_of_pages = False
         self.preemptions = 0
 
@@ -44,8 +45,9 @@ class Scheduler:
 
     def remove(self, request_id: int) -> Sequence | None:
         sequence = self._running.pop(request_id, None) or self._waiting.pop(request_id, None)
-        if sequence is not None:
+        if sequence is not None and sequence.track is not None:
             self._pool.release(sequence.pages)
+            self._free_seats.append(sequence.track.seat)
             sequence.track = None
         return sequence
 
@@ -56,10 +58,10 @@ class Scheduler:
         plan = [work for sequence in decoding if (work := self._decode(sequence, drafts))]
         budget = self._prefill_chunk
         while budget and (sequence := self._prefilling() or self._admit()):
-            reads = min(sequence.unread, budget)
+            reads, cached = min(sequence.unread, budget), len(sequence.tokens) - sequence.unread
             sequence.unread -= reads
             budget -= reads
-            plan.append(self._launch(sequence, reads, drafts=0))
+            plan.append(self._launch(sequence, reads, 0, cached, cached))
         return plan
 
     def commit(self, plan: list[Work], outcomes: list[Outcome]) -> list[Update]:
@@ -104,7 +106,7 @@ class Scheduler:
             if youngest is sequence or sequence.in_flight:
                 return None
             self._preempt(youngest)
-        return self._launch(sequence, 1, drafts)
+        return self._launch(sequence, 1, drafts, least - 1, most - 1)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence.request_id)
@@ -116,14 +118,13 @@ class Scheduler:
         if sequence := self._admissible():
             self._running[sequence.request_id] = self._waiting.pop(sequence.request_id)
             self._pool.grow(sequence.pages, len(sequence.tokens))
-            sequence.start()
+            sequence.start(self._free_seats.pop() if self._free_seats else len(self._running) - 1)
         return sequence
 
-    def _launch(self, sequence: Sequence, reads: int, drafts: int) -> Work:
+    def _launch(self, sequence: Sequence, reads: int, drafts: int, least: int, most: int) -> Work:
         assert sequence.track is not None
         samples = not sequence.unread
         if samples:
             sequence.in_flight.append(1 + drafts)
-        return Work(
-            sequence.request_id, sequence.track, tuple(sequence.pages), reads, drafts, samples
-        )
+        pages = tuple(sequence.pages)
+        return Work(sequence.request_id, sequence.track, pages, reads, drafts, samples, least, most)

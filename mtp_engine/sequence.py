@@ -39,13 +39,14 @@ class Sequence:
         self._drafted: list[int] = []
         self._accepted: list[int] = []
 
-    def start(self) -> None:
+    def start(self, seat: int) -> None:
         """Begin from an empty cache: the prompt, and after preemption the reply so far."""
         self.unread = len(self.tokens)
         self.in_flight = []
         if self._wants_hidden != "last":
             self._hidden = []
         self.track = Track(
+            seat=seat,
             tokens=list(self.tokens),
             prompt_length=self._prompt_length,
             limit=self.limit,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mtp_engine.lookup import continuation
-from mtp_engine.runner import Head, Runner, Span
+from mtp_engine.runner import Head, HostRunner, Span
 from mtp_engine.scheduler import DraftPolicy
 from mtp_engine.types import Floats
 from mtp_engine.work import Track, Work
@@ -27,7 +27,7 @@ def adaptive_drafts(cheap_rows: int) -> DraftPolicy:
     return policy
 
 
-def propose(runner: Runner, plan: Sequence[Work], look_up: bool) -> list[list[int]]:
+def propose(runner: HostRunner, plan: Sequence[Work], look_up: bool) -> list[list[int]]:
     """Each sequence's drafts: the head's likeliest token, then the likeliest after that, ...
 
     With `look_up`, a chain that reaches text seen before is finished by copying, without the head.

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mtp_engine.flags import DEVICES, DTYPES, RUNNERS
+
 Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -29,10 +31,10 @@ class EngineConfig:
     context_length: int | None = None
     """Prompt plus reply. By default the model's own, or what the cache holds if that is less."""
     max_batch_size: int = 64
-    prefill_chunk: int = 192
+    prefill_chunk: int | None = None
     """The most prompt tokens that one step reads."""
     cache_tokens: int | None = None
-    """KV cache size, rounded up to whole pages. By default up to half of the free memory."""
+    """KV cache size, rounded up to whole pages. By default a share of the free memory."""
     threads: int | None = None
     speculative_steps: int | None = None
     """Drafts per step; 0 is off. By default up to 3 with a head, and fewer in a large batch."""
@@ -40,14 +42,22 @@ class EngineConfig:
     prompt_lookup: bool | None = None
     """Draft by copying where the text repeats. By default only beside a head from `train-head`."""
     delayed_sampling: bool | None = None
+    runner: str | None = None
+    """By default "torch" if there is a GPU or "cpu" lacks the architecture."""
+    device: str | None = None
+    dtype: str | None = None
+    """Of the arithmetic and the cache. By default float32, but the checkpoint's on a GPU."""
 
     def __post_init__(self) -> None:
         _require_count("max_batch_size", self.max_batch_size, 1)
-        _require_count("prefill_chunk", self.prefill_chunk, 1)
-        optional = {"context_length": 1, "cache_tokens": 1, "threads": 1, "speculative_steps": 0}
-        for name, least in optional.items():
+        for name in ("context_length", "prefill_chunk", "cache_tokens", "threads"):
             if getattr(self, name) is not None:
-                _require_count(name, getattr(self, name), least)
+                _require_count(name, getattr(self, name), 1)
+        if self.speculative_steps is not None:
+            _require_count("speculative_steps", self.speculative_steps, 0)
+        for name, known in {"runner": RUNNERS, "device": DEVICES, "dtype": DTYPES}.items():
+            if (value := getattr(self, name)) not in (None, *known):
+                raise ValueError(f"{name} must be one of {', '.join(known)}, not {value!r}")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

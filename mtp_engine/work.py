@@ -1,6 +1,6 @@
 """What passes between the scheduler, which plans steps, and the worker, which runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -13,8 +13,11 @@ class Track:
     """A sequence as the worker knows it, from admission until it ends or is preempted.
 
     Only the worker changes it. With delayed sampling it is a step ahead of the scheduler's view.
+    A worker that keeps these things on its device only reads the first `tokens`.
     """
 
+    seat: int
+    """A number below the size of the batch, which no other running sequence has."""
     tokens: list[int]
     prompt_length: int
     limit: int
@@ -39,6 +42,9 @@ class Work(NamedTuple):
     drafts: int
     samples: bool
     """Whether the reads reach the end of what is known."""
+    least_cached: int
+    most_cached: int
+    """Bounds on the position of the first read. They differ while drafts are in flight."""
 
 
 class Outcome(NamedTuple):
@@ -48,3 +54,9 @@ class Outcome(NamedTuple):
     hidden: Floats | None = None
     """Its last rows produced `tokens`."""
     logprobs: Sequence[Logprobs] = ()
+
+
+Launched = Callable[[], list[Outcome]]
+"""Waits for a step, and returns an outcome for each `Work`. Any thread may call it."""
+Worker = Callable[[list[Work]], Launched]
+"""Launches a step. Steps run in the order of their launch."""

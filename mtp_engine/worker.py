@@ -1,20 +1,20 @@
-"""Run one planned step: draft, make one pass of the target, sample."""
+"""Run one planned step on the host: draft, make one pass of the target, sample."""
 
 from mtp_engine import speculation
-from mtp_engine.runner import Runner, Span
-from mtp_engine.work import Outcome, Work
+from mtp_engine.runner import HostRunner, Span
+from mtp_engine.work import Launched, Outcome, Work
 
 
-def execute(runner: Runner, plan: list[Work], look_up: bool) -> list[Outcome]:
+def launch(runner: HostRunner, plan: list[Work], look_up: bool) -> Launched:
     """Drafting opens a step rather than closing one, so no token ever waits for the head."""
     # A step that was launched early may find that accepted drafts have already reached the limit.
     live = [work for work in plan if len(work.track.tokens) < work.track.limit]
     results = _run(runner, live, speculation.propose(runner, live, look_up)) if live else []
     outcomes = dict(zip((work.request_id for work in live), results, strict=True))
-    return [outcomes.get(work.request_id, Outcome([])) for work in plan]
+    return lambda: [outcomes.get(work.request_id, Outcome([])) for work in plan]
 
 
-def _run(runner: Runner, plan: list[Work], proposals: list[list[int]]) -> list[Outcome]:
+def _run(runner: HostRunner, plan: list[Work], proposals: list[list[int]]) -> list[Outcome]:
     spans = [_span(work, drafts) for work, drafts in zip(plan, proposals, strict=True)]
     result = runner.forward(spans)
 

@@ -23,8 +23,6 @@ _MOST_RESIDENT_BYTES = 1 << 30
 class CpuRunner:
     page_size = PAGE_SIZE
     cheap_rows = 2 * TILE_ROWS
-    delayed_sampling = False
-    """The default: planning a step takes a core from the kernels, so it hides nothing."""
 
     @staticmethod
     def page_bytes(config: ModelConfig, layers: int) -> int:

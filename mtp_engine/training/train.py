@@ -60,7 +60,7 @@ def train_head(
     work = _claim(folder, target["target_fingerprint"], prompts)
     corpus, checkpoint = Corpus(work / "corpus"), work / "checkpoint.pt"
     if not checkpoint.exists():
-        plain = EngineConfig(speculative_steps=0, max_batch_size=48, threads=threads)
+        plain = EngineConfig(runner="cpu", speculative_steps=0, max_batch_size=48, threads=threads)
         rng = random.Random(f"{seed} {len(corpus.examples)}")
         with Engine(model, plain) as engine:
             _generate(engine, corpus, 60 * minutes * _GENERATING_SHARE, tokenizer, prompts, rng)
@@ -83,6 +83,7 @@ def train_head(
     vocabulary = tokens_by_frequency(examples, config.vocab_size)[:_DRAFT_VOCABULARY]
     export(distiller.layer, vocabulary, source, provenance, folder)
     options = EngineConfig(
+        runner="cpu",
         draft_head=str(folder),
         speculative_steps=DEFAULT_STEPS,
         prompt_lookup=False,  # it would hide a poor head

@@ -1,0 +1,44 @@
+"""Set up the cpu runner."""
+
+from functools import partial
+from pathlib import Path
+
+from mtp_engine import host, worker
+from mtp_engine.checkpoint import Tensors
+from mtp_engine.cpu.runner import CpuRunner
+from mtp_engine.heads import HeadCheckpoint
+from mtp_engine.model_config import Outline, read_model_config
+from mtp_engine.runner import Capacity, Traits
+from mtp_engine.work import Worker
+
+
+class CpuLoader:
+    traits = Traits(
+        runner="cpu",
+        device="cpu",
+        dtype="float32",
+        page_size=CpuRunner.page_size,
+        prefill_chunk=192,
+        delayed_sampling=False,  # planning a step takes a core from the kernels, and hides nothing
+        cache_share=0.5,
+    )
+
+    def __init__(self, folder: Path, threads: int) -> None:
+        self._threads = threads
+        self._model = read_model_config(folder)
+        self.weight_bytes = 2 * self._model.least_parameters
+        self.free_memory = host.free_memory()
+
+    def outline(self, folder: Path) -> Outline:
+        self._model = read_model_config(folder)
+        return self._model
+
+    def load(self, tensors: Tensors, head: HeadCheckpoint | None) -> int:
+        self._tensors, self._head = tensors, head
+        self.weight_bytes = tensors.file_bytes()
+        page_bytes = CpuRunner.page_bytes(self._model, self._model.layers)
+        return page_bytes + (CpuRunner.page_bytes(head.config, 1) if head else 0)
+
+    def start(self, capacity: Capacity, seats: int, look_up: bool) -> tuple[CpuRunner, Worker]:
+        runner = CpuRunner(self._model, self._tensors, self._head, capacity, self._threads)
+        return runner, partial(worker.launch, runner, look_up=look_up)

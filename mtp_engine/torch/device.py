@@ -1,0 +1,78 @@
+"""The device, and the only two ways between it and the host."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from mtp_engine import host
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def best_device() -> str:
+    return next((name for name in ("cuda", "mps") if _is_available(name)), "cpu")
+
+
+def _is_available(name: str) -> bool:
+    return bool(torch.get_device_module(name).is_available())
+
+
+def open_device(name: str) -> "Device":
+    if not _is_available(name):
+        raise ValueError(
+            f"torch {torch.__version__} finds no {name} device. "
+            "Install a build of torch that supports it, or use --device cpu."
+        )
+    return Device(name)
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.widest_float = torch.float32 if name == "mps" else torch.float64
+
+    def free_memory(self) -> int:
+        if self.name == "cuda":
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info()[0]
+        if self.name == "mps":
+            allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+            return min(allowed, host.free_memory())
+        return host.free_memory()
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """On the CPU they take up memory only where they are written."""
+        if self.name == "cpu":
+            return torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype)
+        return torch.zeros(shape, dtype=dtype, device=self.name)
+
+    def integers(self, *lists: ArrayLike) -> tuple[Tensor, ...]:
+        """Upload several lists in one copy."""
+        arrays = [np.asarray(each, np.int64).ravel() for each in lists]
+        joined = self._upload(torch.from_numpy(np.concatenate(arrays)))
+        return joined.split_with_sizes([len(array) for array in arrays])
+
+    def floats(self, values: ArrayLike) -> Tensor:
+        return self._upload(torch.from_numpy(np.asarray(values, np.float64)).to(self.widest_float))
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if self.name == "cuda":  # any other copy would wait for all queued work
+            return tensor.pin_memory().to(self.name, non_blocking=True)
+        return tensor.to(self.name)
+
+    def download(self, tensors: Mapping[str, Tensor]) -> Callable[[], Arrays]:
+        """Queue the copies. The function that is returned waits for them, and for no later work."""
+        queued = self.name == "cuda"
+        copies = {name: tensor.to("cpu", non_blocking=queued) for name, tensor in tensors.items()}
+        copied = torch.get_device_module("cuda" if queued else "cpu").Event()
+        copied.record()
+
+        def read() -> Arrays:
+            copied.synchronize()
+            return {name: copy.numpy() for name, copy in copies.items()}
+
+        return read

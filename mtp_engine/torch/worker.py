@@ -1,0 +1,135 @@
+"""Queue one planned step on the device: draft, make one pass of the target, sample, verify.
+
+Tokens and lengths live on the device, since how many drafts a step accepts decides the next step's
+positions. The host knows only their bounds, so it can queue a step before it has read the last.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from mtp_engine.torch import sampling
+from mtp_engine.torch.device import Arrays
+from mtp_engine.torch.drafting import Drafter, Unread
+from mtp_engine.torch.layout import Layout, Span
+from mtp_engine.torch.outcomes import outcomes, wanted_states
+from mtp_engine.torch.runner import TorchRunner
+from mtp_engine.types import ModelError
+from mtp_engine.work import Launched, Outcome, Work
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise ModelError(
+            "the device ran out of memory. Lower --max-batch-size or --context-length."
+        ) from error
+
+
+class DeviceWorker:
+    def __init__(self, runner: TorchRunner, seats: int, look_up: bool) -> None:
+        self._runner, self._device = runner, runner.device
+        width = runner.capacity.context_length + 1  # the last place takes surplus drafts
+        self._text = self._device.zeros(seats, width, dtype=torch.int64)
+        self._cached = self._device.zeros(seats, dtype=torch.int64)
+        """By seat: the positions in the target's cache."""
+        self._drafter = Drafter(runner, self._text, look_up)
+
+    def __call__(self, plan: list[Work]) -> Launched:
+        if not plan:
+            return list
+        ordered = sorted(plan, key=lambda work: (work.reads + work.drafts, work.most_cached))
+        with torch.inference_mode(), within_memory():
+            download = self._device.download(self._step(ordered))
+
+        def read() -> list[Outcome]:
+            arrays: Arrays = download()
+            results = dict(outcomes(ordered, arrays))
+            return [results[work.request_id] for work in plan]
+
+        return read
+
+    def _step(self, plan: Sequence[Work]) -> dict[str, Tensor]:
+        self._drafter.catch_up()
+        for work in plan:
+            if not work.most_cached:
+                self._seat(work)
+        facts = [(w.track.seat, w.track.limit, w.reads, w.drafts, w.samples) for w in plan]
+        seats, limits, reads, drafts, samples = self._device.integers(*zip(*facts, strict=True))
+        cached, spans = self._cached[seats], list(map(_span, plan))
+        # Drafts that were accepted since the host last looked may have brought the limit closer.
+        drafted = torch.minimum(drafts, limits - cached - 2).clamp(min=0)
+        if drafting := [index for index, work in enumerate(plan) if work.drafts]:
+            [some] = self._device.integers(drafting)
+            chains = [spans[index] for index in drafting]
+            drafted[some] *= self._drafter.propose(chains, seats[some], cached[some])
+
+        layout = Layout(self._device, spans, cached)
+        tokens = self._text[seats[layout.owners], layout.positions]
+        judges = self._judges(plan, layout)
+        outputs, grid, prompt_lengths, state_rows = judges
+        result = self._runner.forward(layout, tokens, outputs)
+        logits, indices = result.logits.float(), layout.positions[outputs] + 1 - prompt_lengths
+        chosen, top = sampling.choose(self._device, logits, indices, _draws(plan))
+
+        # As in `speculation.accept`: go on only while the target's token equals the draft.
+        grid = grid.view(len(plan), -1)
+        is_draft = torch.arange(grid.shape[1] - 1, device=grid.device) < drafted[:, None]
+        agrees = is_draft & (chosen[grid[:, :-1]] == tokens[outputs[grid[:, 1:]]])
+        accepted = agrees.cumprod(1).sum(1)
+        last = grid.gather(1, accepted[:, None])[:, 0]
+        self._cached[seats] = newest = torch.minimum(cached + reads + accepted, limits - 1)
+        self._text[seats, newest] = chosen[last].where(samples > 0, self._text[seats, newest])
+        if self._runner.head:
+            self._drafter.unread = Unread(layout, result.features, seats, outputs[last])
+
+        news = {"tokens": chosen, "top_logits": top, "drafted": drafted, "accepted": accepted}
+        if len(state_rows):
+            news["hidden"] = result.hidden[state_rows].float()
+        counts = [work.track.sampler.params.logprobs for work in plan]
+        if asked := [count for count in counts if count is not None]:
+            news |= sampling.logprobs(logits, chosen, max(asked))
+        return news
+
+    def _seat(self, work: Work) -> None:
+        [tokens] = self._device.integers(work.track.tokens)
+        self._text[work.track.seat, : len(tokens)] = tokens
+        self._cached[work.track.seat].zero_()
+
+    def _judges(self, plan: Sequence[Work], layout: Layout) -> tuple[Tensor, ...]:
+        """The rows that get logits: each sequence's last known token and its drafts. Then those
+        outputs by sequence, padded with the last; their prompts' lengths; the rows whose states
+        are wanted."""
+        rows = list(zip(plan, layout.first_rows[1:], strict=True))
+        columns = range(1 + max(work.drafts for work in plan))
+        return self._device.integers(
+            [row for work, end in rows for row in range(end - 1 - work.drafts, end)],
+            [[own[min(column, len(own) - 1)] for column in columns] for own in _outputs(plan)],
+            [work.track.prompt_length for work in plan for _ in range(1 + work.drafts)],
+            [row for work, end in rows for row in range(end - wanted_states(work), end)],
+        )
+
+
+def _span(work: Work) -> Span:
+    rows = work.reads + work.drafts
+    return Span(rows, work.pages, min(work.most_cached + rows, work.track.limit - 1))
+
+
+def _outputs(plan: Sequence[Work]) -> list[range]:
+    bounds = accumulate((1 + work.drafts for work in plan), initial=0)
+    return [range(first, end) for first, end in pairwise(bounds)]
+
+
+def _draws(plan: Sequence[Work]) -> list[sampling.Draws]:
+    draws = []
+    for work, rows in zip(plan, _outputs(plan), strict=True):
+        shift = work.reads - work.track.prompt_length
+        indices = range(work.least_cached + shift, work.most_cached + shift + len(rows))
+        if work.samples:
+            draws.append(sampling.Draws(work.track.sampler, rows, indices))
+    return draws
