@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--endpoints", type=int, default=4)
     parser.add_argument("--streams", type=int, default=2_000)
     parser.add_argument("--tokens", type=int, default=4)
-    parser.add_argument("--ttft-ms", type=float, default=1000, help="keeps all streams open")
+    parser.add_argument("--ttft-ms", type=float, default=2000, help="keeps all streams open")
     args = parser.parse_args()
 
     print("| Samples | Lost | Most in flight | By endpoint | Command s | Run s | CPU s | RSS MiB |")
@@ -43,6 +43,8 @@ def main() -> None:
             f"| {result['duration_s']:.1f} | {cost.cpu_s:.1f} | {cost.rss_mib:.0f} |",
             flush=True,
         )
+        if most_in_flight(rows) < min(args.streams, count):
+            print("Not all streams were open at once; raise --ttft-ms.", file=sys.stderr)
         if lost or len(rows) != count:
             sys.exit(f"{len(rows)} requests for {count} samples, of which {lost} were lost")
 

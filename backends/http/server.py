@@ -210,7 +210,7 @@ class ServerBackend:
         if not self._dialect.has_metrics:
             return None
         fetches = (each.fetch("/metrics") for each in self._endpoints)
-        values = defaultdict(list)
+        values: dict[str, list[float]] = defaultdict(list)
         for page in await asyncio.gather(*fetches, return_exceptions=True):
             if isinstance(page, BaseException) or page.status != 200:
                 return None

@@ -251,7 +251,8 @@ def test_a_worker_joins_when_this_process_is_busy(monkeypatch):
 def test_a_plain_proxy_gets_the_whole_url(monkeypatch):
     with serving({}) as far, serving({far.url + k: v for k, v in VLLM.items()}) as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//me:pw@"))
-        assert use(far.url)[1] == [7, 8]
+        info, ids = use(far.url)
+        assert (ids, info.settings["proxied"]) == ([7, 8], True)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         assert parse_address(far.url, {}).proxy is None
     assert (proxy.seen[-1].headers["proxy-authorization"], far.seen) == ("Basic bWU6cHc=", [])

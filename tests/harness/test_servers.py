@@ -1,5 +1,6 @@
 """Whole runs against servers: a paced one with faults, and scripted ones."""
 
+import asyncio
 import json
 import re
 import resource
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,7 @@ from harness.backend import _launched_url
 from harness.cautions import Cautions
 from harness.reply import Reply, Transcriber
 from tests.backends.fake_server import SHARED, completion, models, page, serving, sse
+from tests.harness.conftest import is_running
 from tests.harness.scripted import EOS, FIRST_WORD
 
 PACED = SHARED / "tools/paced_server.py"
@@ -178,6 +181,31 @@ def test_no_key_in_a_command_line_is_shown(run):
     outcome = run("--api-key sk-very-secret")
     assert (outcome.status, "secret" in outcome.err) == (2, False)
     assert "set OPENAI_API_KEY" in outcome.err
+
+
+def test_what_a_server_starts_as_it_stops_is_stopped_too(tmp_path):
+    async def main():
+        command = "trap 'sleep 99 & echo $!; exit' TERM; echo up; while :; do sleep 0.1; done"
+        async with launch.launch(command, [], log):
+            while not log.read_text():
+                await asyncio.sleep(0.01)
+
+    log = tmp_path / "log"
+    asyncio.run(main())
+    with suppress(psutil.NoSuchProcess):
+        child, deadline = psutil.Process(int(log.read_text().split()[-1])), time.monotonic() + 30
+        while is_running(child):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+def test_a_proxys_503_is_not_taken_for_a_server_on_the_port(run, monkeypatch):
+    url = f"http://127.0.0.1:{free_port()}"
+    with serving({f"{url}/v1/models": page("cannot connect", 503)}) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        outcome = run(f"--url {url}", "--launch", "exit 3")
+    assert (outcome.status, "ended with status 3" in outcome.err) == (2, True)
 
 
 def test_a_launch_onto_a_port_in_use_is_refused(run):
