@@ -133,15 +133,15 @@ def _objections(args: argparse.Namespace, entry: Entry, runs: Sequence[SavedRun]
     unstated = list(briefing.of_the_unstated(entry, measurements_of(entry, runs[0])))
     deviating = list(briefing.of_deviations({run.label: run.record.deviations for run in runs}))
     _warn([*unstated, *deviating])
-    is_bound = not is_waived(entry.benchmark, entry.paths.division)
-    if args.strict and deviating and is_bound:
-        yield "--strict fails on the deviations above, which a checker cannot always see."
+    if args.strict and deviating and entry.paths.division == "closed":
+        yield "--strict fails on the deviations above, which the closed division does not allow."
     if args.strict and unstated and entry.benchmark.official:
         yield "--strict fails on the fields that are not stated."
+    has_targets = not is_waived(entry.benchmark, entry.paths.division)
     invalid = [
         run.label
         for run in runs
-        if run.record.status == "invalid" and (is_bound or run.kind == "performance")
+        if run.record.status == "invalid" and (has_targets or run.kind == "performance")
     ]
     if invalid:
         remedy = "" if args.from_runs else " Once the cause is gone, add --retry-invalid."

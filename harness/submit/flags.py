@@ -63,4 +63,8 @@ def add_submit_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--dry-run", action="store_true", help="print the plan, and stop")
     add("--retry-invalid", action="store_true", help="repeat the finished runs that are invalid")
-    add("--strict", action="store_true", help="fail on suspicious findings and deviations too")
+    add(
+        "--strict",
+        action="store_true",
+        help="fail on suspicious findings, and on deviations in the closed division",
+    )

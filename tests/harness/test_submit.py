@@ -19,6 +19,7 @@ from harness.errors import SetupError
 from harness.submit import hardware
 from harness.submit.system_file import read_system_file
 from submission_checker.descriptions import SYSTEM_FIELDS
+from submission_checker.results import Report
 from submission_checker.tree import check_tree
 from tests.harness.scripted import EOS, ScriptedBackend, echo, sample_of
 from tests.harness.test_official import FILES, save
@@ -163,13 +164,28 @@ def test_a_cheat_fails_the_submission_until_its_run_is_repeated(finished, submit
     assert read(RUNS / "replaced/TEST06-1/result.json")["status"] == "invalid"
 
 
-def test_strict_fails_on_a_deviation_that_the_checker_cannot_see(finished, submit):
-    edit(RUNS / "performance/result.json", deviations=["prompts were served from a prefix cache"])
-    lenient, strict = submit(), submit("--strict")
-    assert (lenient.status, strict.status) == (0, 1)
-    assert "in Offline performance: prompts were served from a prefix cache" in lenient.err
-    assert "--strict fails on the deviations" in strict.out
-    assert "Deviation: prompts were served" in (RESULT / "README.md").read_text()
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("", 0, "PASSED"),
+        ("--strict", 1, "--strict fails on the deviations"),
+        ("--strict --division open", 1, "--strict fails on the fields that are not stated"),
+    ],
+)
+def test_strict_fails_on_what_the_checker_cannot_see(
+    finished, submit, monkeypatch, flags, status, message
+):
+    cached = "prompts were served from a prefix cache"
+    for path in RUNS.glob("*/result.json"):
+        edit(path, benchmark="llama3.1-8b", deviations=[cached])
+    Path("box.json").write_text(json.dumps(SYSTEM))
+    monkeypatch.setattr("harness.submit.command.check_tree", Report)  # It finds nothing.
+    outcome = submit(f"--from-runs {RUNS} --benchmark llama3.1-8b --system box.json {flags}")
+    assert (outcome.status, message in outcome.out) == (status, True)
+    assert ("fails on the deviations" in outcome.out) == (flags == "--strict")
+    assert f"in every run: {cached}" in outcome.err
+    [readme] = Path("submission").glob("*/Acme/results/box/*/Offline/README.md")
+    assert f"Deviation: {cached}" in readme.read_text()
 
 
 # The plan
