@@ -79,7 +79,7 @@ def bars(
     intervals: Sequence[tuple[float, float] | None] = (),
 ) -> Trace:
     """Lying down, so that long labels fit. The y axis is a category."""
-    # A bar with no interval gets no whisker, since one of no length would claim certainty.
+    # Whiskers have no caps, or a missing interval would be drawn as one of no width.
     ends = [(v, each or (math.nan, math.nan)) for v, each in zip(values, intervals, strict=False)]
     return {
         "type": "bar",
@@ -93,8 +93,10 @@ def bars(
             "array": _short(high - value for value, (_, high) in ends),
             "arrayminus": _short(value - low for value, (low, _) in ends),
             "color": INK,
-            "thickness": 1,
+            "thickness": 1.5,
+            "width": 0,
         },
+        "hovertemplate": "%{y}: %{x}",
     }
 
 

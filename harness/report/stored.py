@@ -103,12 +103,13 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
     """None, if there is no such file. A run that was killed may have cut its last line short."""
+    decoder = msgspec.json.Decoder(kind)
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, start=1):
                 try:
                     if line.strip():
-                        yield msgspec.convert(_DECODER.decode(line), kind)
+                        yield _decode(line, decoder)
                 except (ValueError, RecursionError) as error:
                     if line.endswith("\n"):
                         raise _damaged(f"{path}:{number}", error) from error
@@ -118,10 +119,18 @@ def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
         raise _unreadable(path, error) from error
 
 
+def _decode(line: str, decoder: msgspec.json.Decoder[T]) -> T:
+    try:
+        return decoder.decode(line)
+    except ValueError:  # Only the slower reader takes half a surrogate pair.
+        row: T = msgspec.convert(_DECODER.decode(line), decoder.type)
+        return row
+
+
 def _read_result(path: Path) -> RunResult:
     stored = read_json(path, dict[str, Any])
     if (found := stored.get("format", _FORMAT)) != _FORMAT:
-        raise SetupError(f"{path}: has format {found}; this version reads only {_FORMAT}.")
+        raise SetupError(f"{path}: has format {found!r}; this version reads only {_FORMAT}.")
     if isinstance(client := stored.get("client"), dict):
         client.setdefault("workers", 0)
     try:

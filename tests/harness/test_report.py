@@ -218,6 +218,13 @@ def test_a_damaged_file_is_named(copy_of, command, name, old, new, message):
     assert message in outcome.err
 
 
+def test_half_a_surrogate_pair_in_a_reply_is_shown_as_a_question_mark(copy_of, command):
+    rows = copy_of("accuracy") / "requests.jsonl"
+    rows.write_text(rows.read_text().replace('"text": "', '"text": "\\ud800'))
+    assert command("report", rows.parent).status == 0
+    assert "Reply ?w10 w11" in text_of(rows.parent)
+
+
 def test_a_wrong_folder_or_output_is_refused_with_advice(command, runs, tmp_path):
     shutil.copytree(runs / "failed", tmp_path / "older/run")
     assert "such as older/run" in command("report", "older").err
@@ -279,6 +286,7 @@ def test_a_bar_without_an_interval_has_no_whisker_and_long_names_stay_apart():
     names = [f"{'a' * 30}{middle}{'z' * 30}" for middle in "12"]
     trace = charts.bars("score", names, [40, 60], intervals=[(30, 55), None])
     assert (trace["error_x"]["arrayminus"], trace["error_x"]["array"]) == ([10, None], [15, None])
+    assert trace["error_x"]["width"] == 0
     assert len(set(trace["y"])) == 2
 
 
