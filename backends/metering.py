@@ -14,6 +14,8 @@ class ServerSpeculation:
     """None where the server has only a gauge of its latest steps."""
     accepted: Sequence[int] = ()
     """By draft position."""
+    drafted: Sequence[int] = ()
+    """Likewise. Empty for a server whose counted steps all draft in full."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -34,12 +34,15 @@ class Speculation:
 
 def by_server(read: "ServerSpeculation", steps: int) -> Speculation:
     passes = read.decode_steps
+    drafted = [count for count in read.drafted or [passes] * len(read.accepted) if count]
     return Speculation(
         steps=steps or len(read.accepted) or None,
         tokens_per_step=round(read.tokens_per_step, 4),
-        acceptance_by_position=[round(count / passes, 4) for count in read.accepted if passes],
+        acceptance_by_position=[
+            round(kept / count, 4) for kept, count in zip(read.accepted, drafted, strict=False)
+        ],
         decode_steps=passes,
-        drafts_by_position=[passes] * len(read.accepted) if passes else [],
+        drafts_by_position=drafted,
     )
 
 

@@ -29,11 +29,13 @@ def wait_for(probe: Callable[[], _T | None], timeout_s: float = 120) -> _T:
 
 
 class Served:
-    def __init__(self, *flags: object, api_key: str | None = None) -> None:
+    def __init__(
+        self, *flags: object, api_key: str | None = None, program: str = "mtp_engine"
+    ) -> None:
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        command = [sys.executable, "-m", "harness", "serve", "--port=0", *map(str, flags)]
+        command = [sys.executable, "-m", *program.split(), "--port=0", *map(str, flags)]
         command += [f"--api-key={api_key}"] if api_key else []
         with self._log.open("wb") as log:
             self.process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

@@ -111,6 +111,7 @@ def main() -> None:
             memory.append([p.memory_info().rss / 2**20 for p in (server.process, server.engine)])
             cells = soak.counts.total(), len(soak.faults), *load
             rows.append([f"{cell:g}" for cell in cells] + [f"{mib:.1f}" for mib in memory[-1]])
+            print(f"{soak.counts.total()} requests are done", file=sys.stderr)
         log = server.log
     header = ["Requests", "Faults", "Running", "Waiting", "Cache use", "Server MiB", "Engine MiB"]
     print_table(header, rows)

@@ -30,11 +30,17 @@ def draft_counters(rise: Counters, prefix: str) -> ServerSpeculation | None:
     steps = round(rise.get(f"{prefix}spec_decode_num_drafts_total", 0))
     if steps <= 0:
         return None
-    accepted: list[int] = []
-    by_position = f"{prefix}spec_decode_num_accepted_tokens_per_pos_total"
-    while (name := f"{by_position}/{len(accepted)}") in rise:
-        accepted.append(round(rise[name]))
+
+    def by_position(tokens: str) -> list[int]:
+        counts: list[int] = []
+        while (name := f"{prefix}spec_decode_num_{tokens}_per_pos_total/{len(counts)}") in rise:
+            counts.append(round(rise[name]))
+        return counts
+
     total = rise.get(f"{prefix}spec_decode_num_accepted_tokens_total", 0)
     return ServerSpeculation(
-        tokens_per_step=1 + total / steps, decode_steps=steps, accepted=accepted
+        tokens_per_step=1 + total / steps,
+        decode_steps=steps,
+        accepted=by_position("accepted_tokens"),
+        drafted=by_position("draft_tokens"),
     )

@@ -19,6 +19,9 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(_PREFIX + name, meaning, labels, registry=registry)
 
+        def by_position(name: str, meaning: str) -> list[Counter]:
+            return list(map(counter(name, meaning, "position").labels, range(speculative_steps)))
+
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(_PREFIX + name, meaning, registry=registry, buckets=_SECONDS)
 
@@ -35,10 +38,8 @@ class Metrics:
         self._steps = counter("spec_decode_num_drafts", "Decode steps, however few they drafted.")
         self._drafted = counter("spec_decode_num_draft_tokens", "Tokens drafted.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Drafts that saved a pass.")
-        by_position = counter(
-            "spec_decode_num_accepted_tokens_per_pos", "The same, by draft position.", "position"
-        )
-        self._positions = [by_position.labels(position) for position in range(speculative_steps)]
+        self._drafted_at = by_position("spec_decode_num_draft_tokens_per_pos", "Tokens drafted.")
+        self._accepted_at = by_position("spec_decode_num_accepted_tokens_per_pos", "Drafts kept.")
 
     def page(self) -> bytes:
         self._running.set(self._stats.running)
@@ -66,12 +67,13 @@ class Metrics:
         else:
             self._ended.labels(piece.end.finish_reason).inc()
             self._latency.observe(age_s)
-        if self._positions:
+        if self._drafted_at:
             self._count_drafts(piece.end)
 
     def _count_drafts(self, end: Completion) -> None:
         self._steps.inc(end.decode_steps)
         self._drafted.inc(sum(end.drafted))
         self._accepted.inc(sum(end.accepted))
-        for position, accepted in zip(self._positions, end.accepted, strict=False):
-            position.inc(accepted)
+        for position, drafted in enumerate(end.drafted):
+            self._drafted_at[position].inc(drafted)
+            self._accepted_at[position].inc(end.accepted[position])

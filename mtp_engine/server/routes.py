@@ -91,10 +91,10 @@ class Routes:
         }
 
     async def _generate(
-        self, request: web.Request, kind: type[ChatBody] | type[CompletionBody]
+        self, request: web.Request, kind: type[ChatBody | CompletionBody]
     ) -> web.StreamResponse:
         arrived_at = time.monotonic()
-        body: ChatBody | CompletionBody = parse(await _read(request), kind)  # type: ignore[assignment]
+        body = parse(await _read(request), kind)
         self.engine.check_room(1)  # Spend no tokenizing on what will be turned away.
         job = await self._jobs.make(body)
         reply = Reply(body, job, self._jobs.model, self._jobs.vocabulary)

@@ -20,8 +20,8 @@ def user(text):
 
 
 class Server(Served):
-    def __init__(self, *flags, model=MODEL, api_key=None):
-        super().__init__("--threads=1", f"--model={model}", *flags, api_key=api_key)
+    def __init__(self, *flags, model=MODEL, api_key=None, **options):
+        super().__init__("--threads=1", f"--model={model}", *flags, api_key=api_key, **options)
         self.model, self._key = str(model), api_key or "none"
 
     @cached_property

@@ -15,7 +15,8 @@ from tests.mtp_engine.server.serving import ENDLESS, Server
 
 
 def test_sigterm_lets_open_requests_end_and_turns_new_ones_away(tiny_model):
-    with Server("--max-batch-size=1", "--drain-timeout=600", model=tiny_model) as server:
+    flags = "--max-batch-size=1", "--drain-timeout=600"
+    with Server(*flags, model=tiny_model, program="harness serve") as server:
         blocker = server.create(stream=True, **ENDLESS)
         with closing(server.send(ENDLESS | {"max_tokens": 20})) as queued:
             server.wait_for_load(running=1, waiting=1)
