@@ -1,19 +1,19 @@
 """A search or a sweep, as a page and for the terminal."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from harness.compare.text import as_terminal
-from harness.report.page import Block, Cell, Notes, Page, Section, Table, Tiles, notes
+from harness.report.page import Cell, Notes, Page, Section, Table, Tiles, notes
 from harness.report.run_page import STATUS_TONES
 from harness.report.settings import settings_table
 from harness.run_folder import PEAK
 from harness.tuning.peak_page import peak_sections, peak_tiles
 from harness.tuning.records import Peak, Record, Sweep
-from harness.tuning.sweep_page import sweep_sections, sweep_tiles, trade_off
+from harness.tuning.sweep_page import sweep_sections, sweep_tiles
 
 _LABEL = 25
+_FOR_CONF = "For user.conf"
 
 
 def series_page(folder: Path) -> Page:
@@ -23,16 +23,11 @@ def series_page(folder: Path) -> Page:
     return replace(page, sections=[*page.sections, settings])
 
 
-def sweep_curves(folders: Mapping[str, Path]) -> list[Block]:
-    """Several sweeps in one chart, by name."""
-    return [trade_off({name: Sweep.read(folder) for name, folder in folders.items()})]
-
-
 def series_text(record: Record, folder: Path) -> str:
     """The tables come first and the answer last, where the eye is."""
     page = _page(record)
     tables = [b for section in page.sections for b in section.blocks if isinstance(b, Table)]
-    remarks = [b for b in page.opening if isinstance(b, Notes) and b.title != "For user.conf"]
+    remarks = [b for b in page.opening if isinstance(b, Notes) and b.title != _FOR_CONF]
     title = f"{page.title}, {record.status.upper()}"
     body = replace(page, title=title, verdict=None, opening=[*tables, *remarks], sections=[])
     lines = {
@@ -44,7 +39,7 @@ def series_text(record: Record, folder: Path) -> str:
     lines["Saved in"] = str(folder)
     text = "\n".join(f"  {label:<{_LABEL}}{value}" for label, value in lines.items())
     line = isinstance(record, Peak) and record.user_conf
-    return f"\n{as_terminal(body)}\n\n{text}" + (f"\n\nFor user.conf:\n{line}" if line else "")
+    return f"\n{as_terminal(body)}\n\n{text}" + (f"\n\n{_FOR_CONF}:\n{line}" if line else "")
 
 
 def _page(record: Record) -> Page:
@@ -66,7 +61,7 @@ def _page(record: Record) -> Page:
         verdict=Cell(record.status.upper(), tone=tone),
         opening=[
             *([tiles] if tiles.cells else []),
-            *notes("For user.conf", line, "good"),
+            *notes(_FOR_CONF, line, "good"),
             *notes("Why it is not valid", record.reasons, tone),
             *notes("Warnings", record.warnings, "caution"),
             *notes("Deviations from the benchmark's rules", record.deviations),

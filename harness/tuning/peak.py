@@ -1,20 +1,19 @@
 """The course of `find-peak`: scout, probe until the search ends, and keep the record up to date."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from backends import Backend, BackendError
 from harness.conduct import time_run
 from harness.console import say
-from harness.ledger import Row
-from harness.metrics import measure
 from harness.report.requests import Requests
 from harness.result import RunResult
 from harness.run import Run
 from harness.settings import MOST_QUERIES, Settings
 from harness.summary import format_ms
 from harness.tasks import guarded, in_thread
+from harness.tuning.doubts import doubts
 from harness.tuning.estimate import estimate_peak
 from harness.tuning.judge import Cause, Judge, short_length
 from harness.tuning.peak_page import outcome_of
@@ -28,8 +27,6 @@ _LEAST_OVERLAP = 0.05
 """At the lowest rate tried, this share of requests finds another in flight."""
 _FURTHEST_ABOVE = 100
 _MORE = "--resume with a higher --max-probes goes on"
-_NOTABLE_GROWTH = 0.25
-"""Of TTFT during a run, as a share of its limit."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,7 +71,7 @@ class _Finder:
         if peak.target_qps:
             peak.warnings += self._of_the_gap(peak.target_qps)
         else:
-            peak.reasons = [self._why_none(search)]
+            peak.reasons = list(self._why_none(search))
 
     async def _look_around(self) -> None:
         """Leaves no estimate if even a lone request is over a limit."""
@@ -163,12 +160,14 @@ class _Finder:
         self, run: Run, result: RunResult, outcome: Outcome, judge: Judge, planned: int
     ) -> None:
         peak, rows, took_s = self._peak, run.ledger.rows, result.last_reply_s
-        good = Requests.of(rows).within(peak.ttft_limit_ms, peak.tpot_limit_ms)
+        limits = peak.ttft_limit_ms, peak.tpot_limit_ms
+        good = Requests.of(rows).within(*limits)
         probe = Probe(
             folder=run.folder.name,
             target_qps=run.load.qps,
             outcome=outcome,
             cause=(judge.cause or self._tightest(result)) if outcome == "over" else None,
+            reasons=result.reasons,
             requests=len(rows),
             planned_requests=planned,
             duration_s=took_s,
@@ -177,7 +176,7 @@ class _Finder:
             ttft_ms=result.ttft_ms,
             tpot_ms=result.tpot_ms,
             deviations=result.deviations,
-            warnings=[*result.warnings, *_of_a_growing_queue(rows, peak.ttft_limit_ms)],
+            warnings=[*result.warnings, *(doubts(rows, *limits) if outcome == "valid" else ())],
         )
         peak.probes.append(probe)
         self._sum_up()
@@ -213,24 +212,12 @@ class _Finder:
         elif failing_qps > valid_qps * (1 + self._options.precision):
             yield f"the peak may be anywhere up to {failing_qps:g} requests/s. {_MORE}"
 
-    def _why_none(self, search: Search) -> str:
-        peak = self._peak
-        if peak.failing_qps is None or peak.failing_qps > search.lowest_qps * 1.01:
-            return f"the probes ran out before a full run was valid. {_MORE}"
-        cause = peak.binding_limit
-        what = "failed" if cause == "failures" else f"were over the {cause} limit"
-        return (
-            f"no rate passes: even at {peak.failing_qps:g} requests/s, where they seldom overlap, "
-            f"too many requests {what}"
-        )
-
-
-def _of_a_growing_queue(rows: Sequence[Row], ttft_limit_ms: float) -> Iterator[str]:
-    ordered = sorted(rows, key=lambda row: row.scheduled_s)
-    quarter = len(ordered) // 4
-    ends = [measure(part, whole=False).ttft_ms for part in (ordered[:quarter], ordered[-quarter:])]
-    if ends[0] and ends[1] and ends[1].p50 - ends[0].p50 > _NOTABLE_GROWTH * ttft_limit_ms:
-        yield (
-            f"median TTFT grew from {format_ms(ends[0].p50)} in the run's first quarter to "
-            f"{format_ms(ends[1].p50)} in its last, so a longer run may fail. Raise --min-duration"
-        )
+    def _why_none(self, search: Search) -> Iterator[str]:
+        failed = [probe for probe in self._peak.probes if probe.outcome == "over"]
+        lowest = min(failed, key=lambda probe: probe.target_qps, default=None)
+        if lowest and lowest.target_qps <= search.lowest_qps * 1.01:
+            yield f"no rate passes, down to {lowest.target_qps:g}, where requests seldom overlap"
+        else:
+            yield f"the probes ran out before a full run was valid. {_MORE}"
+        if lowest:
+            yield from (f"at {lowest.target_qps:g} requests/s: {text}" for text in lowest.reasons)

@@ -60,6 +60,7 @@ class Probe:
     target_qps: float
     outcome: Outcome
     cause: Cause | None
+    reasons: list[str]
     requests: int
     planned_requests: int
     duration_s: float | None

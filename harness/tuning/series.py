@@ -103,20 +103,23 @@ async def open_series(
 
 
 def _describe_work(session: Session, settings: Settings, workload: Workload) -> dict[str, Any]:
-    """All that decides the speed, as far as it can be seen. A server's address may change."""
-    backend = dict(session.info.settings)
+    """All that decides the speed, as far as it can be seen.
+
+    A server's address may change, and the size of a cache follows the memory that is free.
+    """
+    backend = {key: value for key, value in session.info.settings.items() if key != "cache_tokens"}
     if isinstance(endpoints := backend.get("endpoints"), list):
-        backend["endpoints"] = [{**endpoint, "url": None} for endpoint in endpoints]
+        backend["endpoints"] = [{"version": each.get("version")} for each in endpoints]
     launch = settings.serving.launch  # It may hold a key.
     work = {
         **resume.describe_work(settings, session.info, workload),
-        **asdict(replace(settings.load, target_qps=None)),
+        **asdict(settings.load),
         "max_concurrency": settings.max_concurrency,
         "speculative_steps": session.info.speculative_steps,
         "hash of --launch": launch and hashlib.sha256(launch.encode()).hexdigest(),
         **{f"backend's {name}": value for name, value in backend.items()},
     }
-    del work["format"]
+    del work["format"], work["target_qps"], work["audit"]
     return dict(json.loads(json.dumps(work)))
 
 

@@ -36,8 +36,7 @@ LONE = Lone(ttft_ms=700, tpot_ms=10, latency_ms=900)
 @pytest.mark.parametrize(
     ("record", "charts", "words"),
     [
-        (Peak(**WHAT_RAN, **LIMITS, probes=PROBES), 3, "over on TPOT"),
-        (Peak(**WHAT_RAN, **LIMITS, lone_request=LONE, binding_limit="TTFT"), 0, "700.0 ms"),
+        (Peak(**WHAT_RAN, **LIMITS, probes=PROBES, lone_request=LONE), 3, "over on TPOT"),
         (Sweep(**WHAT_RAN, scenario="Offline", points=POINTS), 4, "45.0"),
     ],
 )

@@ -21,7 +21,7 @@ def known_start(monkeypatch):
     """What a loaded machine measures would decide how long the probes take."""
     monkeypatch.setattr("harness.tuning.peak.estimate_peak", lambda *_, **__: ESTIMATE)
     monkeypatch.setattr("harness.tuning.scout._MOST_USERS", 16)
-    monkeypatch.setattr("harness.tuning.peak._LEAST_OVERLAP", 0.001)
+    monkeypatch.setattr("harness.tuning.peak._LEAST_OVERLAP", 1e-6)
 
 
 @pytest.fixture
@@ -128,6 +128,18 @@ def test_when_no_rate_can_pass_it_shows_a_lone_request(tune):
     assert peak["lone_request"]["ttft_ms"] >= 30
     assert peak["binding_limit"] == "TTFT"
     assert "no rate passes: a lone request's TTFT is" in outcome.out
+    assert "Lone request TTFT" in (outcome.folder / "report.html").read_text()
+
+
+def test_when_even_the_lowest_rate_fails_it_gives_the_cause(tune, backend_that, monkeypatch):
+    monkeypatch.setattr("harness.tuning.peak._LEAST_OVERLAP", 1e6)
+    busy = itertools.cycle([True, False])
+    monkeypatch.setattr("harness.tuning.scout._times_ms", lambda _: (1, 1, 1e6))
+    outcome, peak = tune("find-peak", backend_that(lambda _: refused() if next(busy) else None))
+
+    assert (outcome.status, peak["target_qps"], peak["failing_qps"]) == (1, None, 1000)
+    assert "no rate passes, down to 1000" in outcome.out
+    assert "HTTP 503: busy" in outcome.out
 
 
 @pytest.mark.parametrize("how", ["dies", "refuses everything"])

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from harness.ledger import Row
 from harness.load import Load
 from harness.schedule import poisson_offsets_ns
+from harness.tuning.doubts import doubts
 from harness.tuning.early_stopping import most_over_limit
 from harness.tuning.estimate import estimate_peak
 from harness.tuning.judge import Judge, short_length
@@ -201,6 +202,21 @@ def test_a_probe_is_abandoned_once_more_are_over_than_a_full_run_allows(ended, i
 
     assert judge.cause == cause
     assert [bool(ruling) for ruling in rulings] == [bool(cause)] * 2
+
+
+@pytest.mark.parametrize(
+    ("last_rows", "expected"),
+    [
+        ([row(ttft_s=0.95)], []),
+        ([row(ttft_s=0.95), row(ttft_s=2)], ["TTFT limit under 950.0 ms"]),
+        ([row(tpot_s=0.095)] * 2, ["TPOT limit under 95.0 ms"]),
+        ([row(ttft_s=0.5)] * 200, ["grew from 100.0 ms"]),
+    ],
+)
+def test_a_narrow_pass_and_a_growing_queue_are_pointed_out(last_rows, expected):
+    found = list(doubts([row()] * (662 - len(last_rows)) + last_rows, 1000, 100))
+
+    assert all(words in text for words, text in zip(expected, found, strict=True))
 
 
 def test_a_short_probe_goes_on_until_it_is_on_course():

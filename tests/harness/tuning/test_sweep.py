@@ -3,6 +3,7 @@
 import os
 import signal
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,22 @@ def test_a_sweep_resumes_and_takes_more_levels(tune):
     assert (outcome.status, sweep["points"][0]) == (0, stopped["points"][0])
     folders = [point["folder"] for point in sweep["points"][1:]]
     assert folders == ["concurrency-2-attempt-2", "concurrency-3"]
+
+
+def test_free_memory_may_change_between_sittings_and_an_engine_setting_may_not(tune):
+    def engine(**settings):
+        async def start():
+            return replace(await ScriptedBackend.start(backend), settings=settings)
+
+        backend = ScriptedBackend()
+        backend.start = start
+        return backend
+
+    statuses = [
+        tune("sweep --concurrency 1 --resume", engine(threads=threads, cache_tokens=size))[0].status
+        for threads, size in ((2, 1000), (2, 900), (4, 1000))
+    ]
+    assert statuses == [0, 0, 2]
 
 
 def test_a_sweep_ends_with_its_backend(tune):
