@@ -14,7 +14,7 @@ from mtp_engine.types import ModelError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 RECIPES = (
-    "Or serve it with vLLM or SGLang, which can use many GPUs: docs/backends.md has the recipes."
+    "docs/backends.md has recipes for vLLM or SGLang, which run more models, and on many GPUs."
 )
 
 

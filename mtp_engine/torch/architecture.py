@@ -17,10 +17,12 @@ from mtp_engine.torch.attention import PAGED, keep_latents
 from mtp_engine.types import ModelError
 
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
+_KNOWN_TO_DIFFER = ("dory", "moshi")
+"""Tiny random models of these pass every other check here, and yet disagree with transformers."""
 
 
 @contextmanager
-def refusing(source: Path) -> Iterator[None]:
+def refusing(source: Path, remedy: str = RECIPES) -> Iterator[None]:
     """Keep transformers quiet, and turn whatever it raises into the reason for a refusal."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)
@@ -33,7 +35,7 @@ def refusing(source: Path) -> Iterator[None]:
         reason = " ".join(str(error).split())[:300].rstrip(".")
         if not isinstance(error, NotImplementedError):
             reason = f"{type(error).__name__}: {reason}"
-        raise ModelError(f"the torch runner cannot run {source}: {reason}. {RECIPES}") from error
+        raise ModelError(f"the torch runner cannot run {source}: {reason}. {remedy}") from error
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
@@ -47,15 +49,15 @@ def parse_config(raw: Mapping[str, Any]) -> Any:
             f"transformers {transformers.__version__} does not know the model_type {family}, "
             "and a checkpoint's own code is never run"
         )
+    if family in _KNOWN_TO_DIFFER:
+        raise NotImplementedError(f"{family} gives other logits over a paged cache")
     config = AutoConfig.for_model(family).from_dict(dict(raw))
     if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise NotImplementedError(f"{family} is not a decoder-only language model")
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     others = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_KINDS
     if others:
-        raise NotImplementedError(
-            f"{family} has layers of {' and '.join(sorted(others))}, which a paged cache cannot hold"
-        )
+        raise NotImplementedError(f"{family} has layers of {min(others)}, which cannot be paged")
     if not kind.is_backend_compatible():
         raise NotImplementedError(f"{family} does not use transformers' pluggable attention")
     if not {"position_ids", "logits_to_keep"} <= set(inspect.signature(kind.forward).parameters):

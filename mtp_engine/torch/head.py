@@ -26,7 +26,7 @@ class Head(nn.Module):
         self.cache = PagedCache(device)
         self.dtype: torch.dtype = target.dtype
         model = skeleton(parse_config(head.settings), self.dtype)
-        self._config, self._decoder = model.config, [model.get_decoder()]  # a list hides it
+        self._config, self._norm_type = model.config, type(model.get_decoder().norm)
         self.size: int = model.config.hidden_size
         self.layer: Any = decoder_layers(model)[-1]  # as in DeepSeek's, experts if any layer has
         self.rotary = type(model.get_decoder().rotary_emb)(model.config)
@@ -51,7 +51,7 @@ class Head(nn.Module):
         raise NotImplementedError
 
     def _norm(self, tensors: Tensors, name: str, size: int | None = None) -> Any:
-        norm = type(self._decoder[0].norm)(size or self.size, eps=self._config.rms_norm_eps)
+        norm = self._norm_type(size or self.size, eps=self._config.rms_norm_eps)
         return _filled(norm.to(self.dtype), tensors.under(f"{name}."))
 
     def _linear(self, tensors: Tensors, name: str, outputs: int, depth: int) -> Any:
@@ -107,10 +107,8 @@ class Eagle3Head(Head):
             setattr(self.layer.self_attn, name, wide)
         _filled(self.layer, head.layer)
         self.embedding = self._embedding(tensors, target)
-        self.hidden_norm, self.norm = (
-            self._norm(head.layer, "hidden_norm"),
-            self._norm(tensors, "norm"),
-        )
+        self.hidden_norm = self._norm(head.layer, "hidden_norm")
+        self.norm = self._norm(tensors, "norm")
         tap_size, taps = target.config.get_text_config().hidden_size, len(eagle3.taps)
         self.input_norm = nn.Identity()
         if eagle3.norm_before_fc:

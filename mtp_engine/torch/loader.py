@@ -11,11 +11,11 @@ from mtp_engine.model_config import Outline
 from mtp_engine.runner import Capacity, Traits
 from mtp_engine.torch import architecture
 from mtp_engine.torch.device import best_device, open_device
-from mtp_engine.torch.head import load_head
+from mtp_engine.torch.head import Head, load_head
 from mtp_engine.torch.layout import PAGE_SIZE
 from mtp_engine.torch.runner import TorchRunner
 from mtp_engine.torch.worker import DeviceWorker, within_memory
-from mtp_engine.types import EngineConfig
+from mtp_engine.types import EngineConfig, ModelError
 
 
 class TorchLoader:
@@ -49,14 +49,20 @@ class TorchLoader:
         tensors.require_plain_floats()
         with within_memory(), architecture.refusing(tensors.folder):
             model = architecture.load_model(tensors.folder, self._config, self._dtype)
-            drafter = None
-            if head:
-                with architecture.refusing(head.tensors.folder):
-                    drafter = load_head(head, model, self._device)
+            drafter = self._load_head(head, model) if head else None
+            if drafter:
                 self.weight_bytes = architecture.weight_bytes(torch.nn.ModuleList([model, drafter]))
             taps = head.eagle3.taps if head and head.eagle3 else ()
             self._runner = TorchRunner(model, drafter, taps, self._device)
             return self._runner.probe(self._config.get_text_config().num_hidden_layers)
+
+    def _load_head(self, head: HeadCheckpoint, model: torch.nn.Module) -> Head:
+        try:
+            with architecture.refusing(head.tensors.folder, remedy=""):
+                return load_head(head, model, self._device)
+        except ModelError as error:
+            reason = str(error).rstrip(". ")
+            raise ModelError(f"{reason}. --speculative-steps 0 does without the head.") from error
 
     def start(
         self, capacity: Capacity, seats: int, look_up: bool

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from mtp_engine.torch import sampling
-from mtp_engine.torch.device import Arrays
 from mtp_engine.torch.drafting import Drafter, Unread
 from mtp_engine.torch.layout import Layout, Span
 from mtp_engine.torch.outcomes import outcomes, wanted_states
@@ -48,8 +47,7 @@ class DeviceWorker:
             download = self._device.download(self._step(ordered))
 
         def read() -> list[Outcome]:
-            arrays: Arrays = download()
-            results = dict(outcomes(ordered, arrays))
+            results = dict(outcomes(ordered, download()))
             return [results[work.request_id] for work in plan]
 
         return read
@@ -71,8 +69,7 @@ class DeviceWorker:
 
         layout = Layout(self._device, spans, cached)
         tokens = self._text[seats[layout.owners], layout.positions]
-        judges = self._judges(plan, layout)
-        outputs, grid, prompt_lengths, state_rows = judges
+        outputs, grid, prompt_lengths, state_rows = self._row_indices(plan, layout)
         result = self._runner.forward(layout, tokens, outputs)
         logits, indices = result.logits.float(), layout.positions[outputs] + 1 - prompt_lengths
         chosen, top = sampling.choose(self._device, logits, indices, _draws(plan))
@@ -101,18 +98,15 @@ class DeviceWorker:
         self._text[work.track.seat, : len(tokens)] = tokens
         self._cached[work.track.seat].zero_()
 
-    def _judges(self, plan: Sequence[Work], layout: Layout) -> tuple[Tensor, ...]:
-        """The rows that get logits: each sequence's last known token and its drafts. Then those
-        outputs by sequence, padded with the last; their prompts' lengths; the rows whose states
-        are wanted."""
-        rows = list(zip(plan, layout.first_rows[1:], strict=True))
+    def _row_indices(self, plan: Sequence[Work], layout: Layout) -> tuple[Tensor, ...]:
+        """The outputs, the rows that get logits, are a sequence's last known token and drafts."""
+        ends = list(zip(plan, layout.first_rows[1:], strict=True))
         columns = range(1 + max(work.drafts for work in plan))
-        return self._device.integers(
-            [row for work, end in rows for row in range(end - 1 - work.drafts, end)],
-            [[own[min(column, len(own) - 1)] for column in columns] for own in _outputs(plan)],
-            [work.track.prompt_length for work in plan for _ in range(1 + work.drafts)],
-            [row for work, end in rows for row in range(end - wanted_states(work), end)],
-        )
+        outputs = [row for work, end in ends for row in range(end - 1 - work.drafts, end)]
+        grid = [[own[min(column, len(own) - 1)] for column in columns] for own in _outputs(plan)]
+        prompt_lengths = [work.track.prompt_length for work in plan for _ in range(1 + work.drafts)]
+        state_rows = [row for work, end in ends for row in range(end - wanted_states(work), end)]
+        return self._device.integers(outputs, grid, prompt_lengths, state_rows)
 
 
 def _span(work: Work) -> Span:

@@ -14,11 +14,17 @@ def tiny_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module", params=tiny.RUNNERS)
+def runner(request):
+    """Whatever opens an engine runs on both."""
+    return request.param
+
+
 @pytest.fixture
-def open_engine():
+def open_engine(runner):
     with contextlib.ExitStack() as stack:
         yield lambda model, **options: stack.enter_context(
-            Engine(str(model), EngineConfig(**options))
+            Engine(str(model), EngineConfig(**tiny.RUNNERS[runner] | options))
         )
 
 

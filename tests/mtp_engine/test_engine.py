@@ -15,9 +15,15 @@ def exactly(count, **settings):
     return SamplingParams(max_new_tokens=count, ignore_eos=True, **settings)
 
 
-@pytest.fixture
-def reply(tiny_engine):
-    return tiny_engine().generate([PROMPT], exactly(60))[0].token_ids
+@pytest.fixture(scope="module")
+def oracle(tiny_folder):
+    return AutoModelForCausalLM.from_pretrained(tiny_folder / "model").requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def reply(oracle):
+    text = oracle.generate(torch.tensor([PROMPT]), max_new_tokens=60, eos_token_id=None)
+    return text[0, len(PROMPT) :].tolist()
 
 
 @pytest.fixture(params=[(0, False), (0, True), (3, False), (3, True)], ids=str)
@@ -35,22 +41,34 @@ def any_engine(request, tiny_engine, reply):
 
 
 def record_passes(engine):
-    passes, forward = [], engine._runner.forward
-
-    def recording(spans):
-        passes.append([len(span.tokens) for span in spans])
-        return forward(spans)
-
-    engine._runner.forward = recording
+    passes = []
+    tiny.watch_passes(engine, lambda spans: passes.append([len(tokens) for _, tokens in spans]))
     return passes
 
 
-def test_greedy_tokens_and_states_match_transformers(any_engine, tiny_folder):
-    [ours] = any_engine().generate([PROMPT], exactly(30, return_hidden_states=True))
-    model = AutoModelForCausalLM.from_pretrained(tiny_folder / "model").requires_grad_(False)
-    states = model.model(torch.tensor([PROMPT + ours.token_ids[:-1]])).last_hidden_state[0]
-    assert ours.token_ids == model.lm_head(states[len(PROMPT) - 1 :]).argmax(-1).tolist()
-    np.testing.assert_allclose(ours.hidden_states, states, atol=2e-4)
+def test_tokens_states_and_logprobs_match_transformers(any_engine, oracle, reply):
+    engine = any_engine(prefill_chunk=13)
+    stop = next(i for i in range(22, 60) if reply[i] not in reply[:i])
+    engine.submit(tiny.prompt(5), exactly(40))
+    engine.submit(PROMPT, exactly(30, return_hidden_states=True, logprobs=3))
+    params = exactly(60, return_hidden_states="last", logprobs=0, stop_token_ids=[reply[stop]])
+    engine.submit(PROMPT, params)
+    ends = {u.request_id: u.completion for step in tiny.drain(engine) for u in step}
+
+    states = oracle.model(torch.tensor([PROMPT + reply])).last_hidden_state[0]
+    logprobs = oracle.lm_head(states[len(PROMPT) - 1 :]).log_softmax(-1)
+    assert (ends[1].token_ids, ends[2].token_ids) == (reply[:30], reply[: stop + 1])
+    assert ends[0].hidden_states is ends[0].logprobs is None
+    np.testing.assert_allclose(ends[1].hidden_states, states[: len(PROMPT) + 29], atol=2e-4)
+    np.testing.assert_allclose(ends[2].hidden_states, states[[len(PROMPT) + stop - 1]], atol=2e-4)
+    for end, count in ((ends[1], 3), (ends[2], 0)):
+        for row, token, ours in zip(logprobs, end.token_ids, end.logprobs, strict=False):
+            values, ids = row.topk(count)
+            assert list(ours.top) == ids.tolist()
+            np.testing.assert_allclose(
+                [ours.chosen, *ours.top.values()], [row[token], *values], atol=2e-4
+            )
+        assert len(end.logprobs) == len(end.token_ids)
 
 
 def test_the_step_that_ends_the_prompt_returns_the_first_token(any_engine, reply):
@@ -186,6 +204,10 @@ def test_a_bad_prompt_is_refused(tiny_engine, prompt):
         (EngineConfig, "context_length", 0),
         (EngineConfig, "max_batch_size", 0),
         (EngineConfig, "speculative_steps", -1),
+        (EngineConfig, "prefill_chunk", 0),
+        (EngineConfig, "runner", "gpu"),
+        (EngineConfig, "device", "cuda:1"),
+        (EngineConfig, "dtype", "int8"),
     ],
 )
 def test_a_bad_setting_is_a_value_error_that_names_it(kind, name, value):

@@ -10,8 +10,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from mtp_engine import Engine, ModelError, SamplingParams
+from mtp_engine import Engine, EngineConfig, ModelError, SamplingParams
 from mtp_engine.runner import Span
+from mtp_engine.torch import layout
 from tests.mtp_engine import tiny
 
 
@@ -46,19 +47,31 @@ def logits_in_chunks(engine, tokens, sizes):
     rows, start = [], 0
     for size in sizes:
         span = Span(tokens[start : start + size], start, pages, outputs=size)
-        rows.append(engine._runner.forward([span]).logits.copy())
+        run = logits_in_torch if engine.config.runner == "torch" else logits_on_cpu
+        rows.append(run(engine._runner, span))
         start += size
     return np.concatenate(rows)
 
 
+def logits_on_cpu(runner, span):
+    return runner.forward([span]).logits.copy()
+
+
+@torch.inference_mode()
+def logits_in_torch(runner, span):
+    start, tokens, outputs = runner.device.integers([span.start], span.tokens, range(span.outputs))
+    spans = [layout.Span(span.outputs, span.pages, span.start + span.outputs)]
+    return runner.forward(layout.Layout(runner.device, spans, start), tokens, outputs).logits.cpu()
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_match_transformers_and_ignore_chunking(name, tmp_path, open_engine):
+def test_logits_match_transformers_and_ignore_chunking(name, runner, tmp_path, open_engine):
     model, tokens = tiny.save_model(tmp_path, **MODELS[name]), tiny.prompt(100)
     expected = model(torch.tensor([tokens])).logits[0].numpy()
     ours = logits_in_chunks(open_engine(tmp_path), tokens, [60, 40])
     np.testing.assert_allclose(ours, expected, atol=2e-4)
     uneven = logits_in_chunks(open_engine(tmp_path, threads=1), tokens, [*range(1, 14), 9])
-    np.testing.assert_array_equal(uneven, ours)
+    np.testing.assert_allclose(uneven, ours, rtol=0, atol=0 if runner == "cpu" else 2e-4)
 
 
 @pytest.mark.parametrize(
@@ -74,9 +87,10 @@ if {target == "16 lanes"}:
     from mtp_engine.cpu.kernels.simd import LANES
     numba.config.CPU_FEATURES = actual
     assert LANES == 16
-from mtp_engine import Engine, SamplingParams
+from mtp_engine import Engine, EngineConfig, SamplingParams
+engine = Engine(sys.argv[1], EngineConfig(runner="cpu"))
 params = SamplingParams(max_new_tokens=1, return_hidden_states=True)
-numpy.save(sys.argv[2], Engine(sys.argv[1]).generate([{tokens}], params)[0].hidden_states)
+numpy.save(sys.argv[2], engine.generate([{tokens}], params)[0].hidden_states)
 """
     settings = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     if target == "generic CPU":
@@ -133,32 +147,34 @@ def test_an_odd_config_is_read_as_transformers_reads_it(saved, edit, tmp_path, o
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
     ],
 )
-def test_a_model_that_cannot_run_is_refused_with_the_reason(changes, message, tmp_path):
+def test_a_model_that_the_cpu_runner_cannot_run_is_refused_with_the_reason(
+    changes, message, tmp_path
+):
     tiny.save_model(tmp_path)
     edit_config(tmp_path, **changes)
     (tmp_path / "generation_config.json").unlink()
     with pytest.raises(ModelError, match=message):
-        Engine(str(tmp_path))
+        Engine(str(tmp_path), EngineConfig(runner="cpu"))
 
 
-def test_damaged_and_missing_files_are_named(tmp_path):
+def test_damaged_and_missing_files_are_named(tmp_path, open_engine):
     with pytest.raises(ModelError, match=r"cannot read .*config\.json"):
-        Engine(str(tmp_path))
+        open_engine(tmp_path)
     with pytest.raises(ModelError, match="neither a folder nor a model"):
-        Engine(str(tmp_path / "absent"))
+        open_engine(tmp_path / "absent")
     tiny.save_model(tmp_path)
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ModelError, match=r"model\.safetensors .* Download it again"):
-        Engine(str(tmp_path))
+        open_engine(tmp_path)
 
 
-def test_fp8_weights_are_refused(tmp_path):
+def test_fp8_weights_are_refused(tmp_path, open_engine):
     model = tiny.save_model(tmp_path)
     model.lm_head.weight.data = model.lm_head.weight.to(torch.float8_e4m3fn)
     model.save_pretrained(tmp_path)
     with pytest.raises(ModelError, match=r"lm_head\.weight is (F8|float8)"):
-        Engine(str(tmp_path))
+        open_engine(tmp_path)
 
 
 def test_weights_that_give_nan_are_an_error_not_a_token(tmp_path, open_engine):

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.cache_utils import MtpCache
 from transformers.models.llama import modeling_llama as llama
@@ -76,38 +75,38 @@ class Eagle3(nn.Module):
         return self.lm_head(self.norm(y))[0, 0]
 
 
+def record_draft_logits(engine):
+    head, recorded = engine._runner.head, []
+    name = "_likeliest" if engine.config.runner == "cpu" else "logits"
+    method = getattr(head, name)
+
+    def recording(argument):
+        result = method(argument)
+        recorded.append(head.logits[0].copy() if name == "_likeliest" else result[0].cpu())
+        return result
+
+    setattr(head, name, recording)
+    return recorded
+
+
 def check_draft_logits(open_engine, folder, oracle, steps=3, **options):
     """Generate with accepted runs of every length, and compare each draft's logits."""
     plain = open_engine(folder / "model", speculative_steps=0)
     text = PROMPT + plain.generate([PROMPT], PARAMS)[0].token_ids
     engine = open_engine(folder / "model", speculative_steps=steps, prefill_chunk=7, **options)
-    real = engine._runner.head
+    logits, guesses = record_draft_logits(engine), []
     tiny.script(engine, [text], wrong=lambda position: position - 37 in (1, 3, 6, 12, 13, 20, 30))
-    scripted, calls = engine._runner.head, []
-
-    def watch(name):
-        method = getattr(scripted, name)
-
-        def watched(spans, states):
-            result, [span] = method(spans, states), spans
-            if name == "draft":
-                known, chain = span.start + len(span.tokens) + 1, []
-            else:
-                known, chain = calls[-1][0], [*calls[-1][1], *span.tokens]
-            calls.append((known, chain, real.logits[0].copy()))
-            return result
-
-        setattr(scripted, name, watched)
-
-    watch("draft")
-    watch("chain")
+    tiny.watch_drafts(
+        engine,
+        lambda known, drafts: guesses.extend((known, drafts[:i]) for i in range(len(drafts))),
+    )
     engine.submit(PROMPT, PARAMS)
     runs = [update.token_ids for step in tiny.drain(engine) for update in step]
     assert [token for run in runs for token in run] == text[len(PROMPT) :]
     assert {len(run) for run in runs[1:]} == {1, 2, 3, 4}
-    assert len(calls) > 30
-    for known, chain, logits in calls:
-        np.testing.assert_allclose(logits, oracle(text[:known], chain), atol=5e-4)
+    assert len(logits) > 30
+    for (known, chain), ours in zip(guesses, logits, strict=True):
+        np.testing.assert_allclose(ours, oracle(known, chain), atol=5e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -122,15 +121,13 @@ def test_mtp_logits_match_transformers(family, max_batch_size, tmp_path, open_en
 
 
 def test_an_mtp_layer_in_the_checkpoint_is_found(tmp_path, open_engine):
-    model = tiny.save_model(tmp_path / "model")
-    oracle = mtp_oracle(model, tiny.save_mtp_head(tmp_path / "head", model))
-    own, extra = (tmp_path / name / "model.safetensors" for name in ("model", "head"))
-    shared = {
-        "model.layers.2.embed_tokens.weight": model.model.embed_tokens.weight,
-        "model.layers.2.shared_head.head.weight": model.lm_head.weight,
-    }
-    save_file(load_file(own) | load_file(extra) | shared, tmp_path / "joined")
-    (tmp_path / "joined").replace(own)
+    oracle = mtp_oracle(*tiny.save_model_with_mtp_layer(tmp_path / "model"))
+    check_draft_logits(open_engine, tmp_path, oracle)
+
+
+@pytest.mark.parametrize("runner", ["torch"])
+def test_the_logits_of_deepseeks_own_mtp_layer_match_transformers(tmp_path, open_engine):
+    oracle = mtp_oracle(*tiny.save_model_with_mtp_layer(tmp_path / "model", **tiny.DEEPSEEK))
     check_draft_logits(open_engine, tmp_path, oracle)
 
 
@@ -163,12 +160,11 @@ def test_eagle3_logits_match_torch(variant, taps, settings, layer, tmp_path, ope
     check_draft_logits(open_engine, tmp_path, oracle, draft_head=str(tmp_path / "head"))
 
     engine = open_engine(tmp_path / "model", draft_head=str(tmp_path / "head"))
-    head, drafted = engine._runner.head, []
-    draft = head.draft
-    head.draft = lambda *arguments: drafted.append(draft(*arguments)) or drafted[-1]
-    first = engine.generate([PROMPT], PARAMS)[0].token_ids[0]
+    drafted = []
+    tiny.watch_drafts(engine, lambda known, drafts: drafted.append(drafts))
+    first = engine.generate([PROMPT], SamplingParams(max_new_tokens=3))[0].token_ids[0]
     best = int(oracle([*PROMPT, first], []).argmax())
-    assert drafted[0][0] == [best + int(oracle.d2t[best])]
+    assert drafted[0] == [best + int(oracle.d2t[best])]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +178,7 @@ def test_eagle3_logits_match_torch(variant, taps, settings, layer, tmp_path, ope
         ),
         ({"num_hidden_layers": 30}, "another model: it follows 30 layers, and this model has 2"),
         ({"loadgen_harness": {"format": 2}}, "not in head format 1"),
-        ({"model_type": "deepseek_v3"}, "this is deepseek_v3"),
+        ({"model_type": "deepseek_v3"}, "this is deepseek_v3|lacks the tensor .*q_a_proj"),
     ],
 )
 def test_a_head_for_another_model_is_refused(changes, message, tiny_engine, tiny_folder, tmp_path):

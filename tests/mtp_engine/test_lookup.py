@@ -1,9 +1,11 @@
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtp_engine import SamplingParams, speculation
+from mtp_engine import SamplingParams
 from mtp_engine.lookup import continuation
+from mtp_engine.torch.drafting import _repeats
 from tests.mtp_engine import tiny
 
 
@@ -33,6 +35,14 @@ def test_a_guess_is_made_exactly_when_the_last_three_tokens_came_before(tokens, 
     assert set(guess[:1]) <= followers
 
 
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.integers(0, 1), min_size=1, max_size=60))
+def test_torch_copies_from_the_same_place(tokens):
+    text = torch.tensor([[*tokens, 0, 1]], device=tiny.DEVICE)
+    back = int(_repeats(text, text.new_tensor([0]), text.new_tensor([len(tokens) - 1]), 64))
+    assert continuation(tokens, 60) == (tokens[-back:] * 60)[: 60 if back else 0]
+
+
 @pytest.fixture(scope="module")
 def tiny_folder(tmp_path_factory):
     """With so few tokens, a random model often repeats itself."""
@@ -53,17 +63,19 @@ def test_lookup_saves_passes_and_changes_no_token(tiny_engine, with_head, delaye
     assert sum(sum(end.accepted) for end in ends) > 20
 
 
-def test_the_head_drafts_as_if_lookup_had_never_let_it_rest(tiny_engine, monkeypatch):
-    drafted, accept = {False: {}, True: {}}, speculation.accept
+def test_the_head_drafts_as_if_lookup_had_never_let_it_rest(tiny_engine):
+    drafted = {False: {}, True: {}}
 
-    def recording(track, drafts, logits):
-        drafted[look_up][len(track.tokens)] = drafts[:1], continuation(track.tokens, 1)
-        return accept(track, drafts, logits)
+    def recording(text, drafts):
+        drafted[look_up][len(text)] = drafts[:1], continuation(text, 1)
+        if look_up and (copied := continuation(text, len(drafts))):
+            assert drafts == copied
 
-    monkeypatch.setattr(speculation, "accept", recording)
     for look_up in (False, True):
         params = SamplingParams(max_new_tokens=150, temperature=1, seed=1, ignore_eos=True)
-        tiny_engine(speculative_steps=3, prompt_lookup=look_up).generate([[1, 2]], params)
+        engine = tiny_engine(speculative_steps=3, prompt_lookup=look_up)
+        tiny.watch_drafts(engine, recording)
+        engine.generate([[1, 2]], params)
     rested = min(length for length, (_, copied) in drafted[True].items() if copied)
     later = [n for n, (_, copied) in drafted[True].items() if n > rested and not copied]
     compared = [length for length in later if length in drafted[False]]

@@ -18,6 +18,7 @@ requests = st.tuples(
         max_new_tokens=st.integers(0, 60),
         min_new_tokens=st.integers(0, 5),
         temperature=st.sampled_from([0.0, 0.8]),
+        top_k=st.sampled_from([0, 9]),
         top_p=st.sampled_from([1.0, 0.7]),
         seed=st.integers(0, 9),
         stop_token_ids=st.lists(st.integers(0, tiny.VOCAB - 1), max_size=3),
@@ -29,12 +30,13 @@ requests = st.tuples(
 
 @pytest.fixture(scope="module")
 def alone(tiny_folder):
-    with Engine(str(tiny_folder / "model"), EngineConfig(context_length=CACHE)) as engine:
+    """On the cpu runner, so a seed must give the same reply on both."""
+    config = EngineConfig(runner="cpu", context_length=CACHE)
+    with Engine(str(tiny_folder / "model"), config) as engine:
         yield lambda prompt, params: engine.generate([prompt], params)[0]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(
+schedules = given(
     requests=st.lists(requests, min_size=1, max_size=8),
     options=st.fixed_dictionaries(
         {
@@ -46,9 +48,20 @@ def alone(tiny_folder):
     ),
     mistakes=st.integers(2, 9),
 )
+
+
 def test_any_schedule_gives_each_request_its_own_reply_and_leaks_no_page(
-    tiny_folder, alone, requests, options, mistakes
+    tiny_folder, alone, runner
 ):
+    @settings(max_examples=150 if runner == "cpu" else 40, deadline=None, derandomize=True)
+    @schedules
+    def check(requests, options, mistakes):
+        check_schedule(tiny_folder, alone, requests, tiny.RUNNERS[runner] | options, mistakes)
+
+    check()
+
+
+def check_schedule(tiny_folder, alone, requests, options, mistakes):
     expected = [alone(prompt, params) for prompt, params, *_ in requests]
     config = EngineConfig(cache_tokens=CACHE, draft_head=str(tiny_folder / "head"), **options)
     with Engine(str(tiny_folder / "model"), config) as engine:
@@ -65,6 +78,8 @@ def test_any_schedule_gives_each_request_its_own_reply_and_leaks_no_page(
             updates += engine.step()
             held = [page for s in engine._scheduler._running.values() for page in s.pages]
             assert len(held) == len(set(held)) == pages - engine._pool.free
+            seats = {s.track.seat for s in engine._scheduler._running.values()}
+            assert len(seats & set(range(options["max_batch_size"]))) == engine.stats.running
         updates += [update for step in tiny.drain(engine) for update in step]
         assert engine._pool.free == pages
 

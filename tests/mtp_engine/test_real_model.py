@@ -1,4 +1,6 @@
-"""SmolLM2-135M-Instruct, with its shipped head."""
+"""SmolLM2-135M-Instruct, with its shipped head, and GPT-2."""
+
+import itertools
 
 import pytest
 import torch
@@ -7,13 +9,15 @@ from transformers import AutoModelForCausalLM
 from benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from dataset import LengthBudget, build_samples, load_tokenizer, read_rows, resolve_dataset
 from mtp_engine import Engine, EngineConfig, SamplingParams
+from tests.mtp_engine import tiny
 
 BENCHMARK = load_benchmark(DEFAULT_BENCHMARK)
 NEAR_TIE = 1e-3
 
 
 def generate(prompts, count=32, **options):
-    with Engine(BENCHMARK.model, EngineConfig(**{"speculative_steps": 0} | options)) as engine:
+    config = EngineConfig(**{"runner": "cpu", "speculative_steps": 0} | options)
+    with Engine(BENCHMARK.model, config) as engine:
         ends = engine.generate(prompts, SamplingParams(max_new_tokens=count))
         return [end.token_ids for end in ends], ends, engine._scheduler.preemptions
 
@@ -82,3 +86,24 @@ def test_the_shipped_head_and_prompt_lookup_are_the_default_and_earn_their_keep(
         return sum(len(t) - 1 for t in tokens) / sum(end.decode_steps for end in ends)
 
     assert 1.4 < tokens_per_step(prompt_lookup=False) < tokens_per_step()
+
+
+@pytest.mark.parametrize(
+    ("name", "all_steps"), [(BENCHMARK.model, (0, 3)), ("openai-community/gpt2", (0,))]
+)
+def test_the_torch_runner_gives_the_tokens_of_transformers(name, all_steps, prompts):
+    """A head that is loaded wrongly has no draft accepted."""
+    prompts, count = [prompts[0][-21:], prompts[1][-9:]], 8
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    replies = []
+    for steps, delayed in itertools.product(all_steps, (False, True)):
+        options = {"speculative_steps": steps, "delayed_sampling": delayed, "prompt_lookup": False}
+        with Engine(name, EngineConfig(**tiny.RUNNERS["torch"] | options)) as engine:
+            ends = engine.generate(prompts, SamplingParams(max_new_tokens=count, ignore_eos=True))
+        assert (sum(sum(end.accepted) for end in ends) > 1) == (steps > 0)
+        replies.append([end.token_ids for end in ends])
+    assert all(each == replies[0] for each in replies)
+    for prompt, reply in zip(prompts, replies[0], strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=count).logits[0]
+        assert logits.argmax(-1).tolist() == reply

@@ -15,6 +15,8 @@ from transformers import (
 
 from mtp_engine import SamplingParams, speculation
 from mtp_engine.sampling import Sampler, _candidates
+from mtp_engine.torch.device import Device
+from mtp_engine.torch.sampling import Draws, choose
 from tests.mtp_engine import tiny
 
 
@@ -63,6 +65,19 @@ def test_a_temperature_near_zero_is_greedy():
     assert Sampler(SamplingParams(temperature=1e-300), frozenset()).choose(logits, 0) == 1
 
 
+def test_torch_draws_the_same_tokens_for_any_mix_of_settings():
+    logits = np.random.default_rng(0).normal(size=(600, 30)).round(1).astype(np.float32)  # ties
+    mix = [{"temperature": t, **f} for t in (0, 1e-300, 0.7, 1e300) for f in FILTERS]
+    samplers = [
+        Sampler(SamplingParams(seed=seed, min_new_tokens=15, **each), frozenset(range(seed % 9)))
+        for seed, each in enumerate(mix)
+    ]
+    draws = [Draws(s, range(30 * i, 30 * i + 30), range(30)) for i, s in enumerate(samplers)]
+    on_device = torch.tensor(logits, device=tiny.DEVICE), torch.arange(600).to(tiny.DEVICE) % 30
+    tokens, _ = choose(Device(tiny.DEVICE), *on_device, draws)
+    assert tokens.tolist() == [samplers[i // 30].choose(logits[i], i % 30) for i in range(600)]
+
+
 def test_seeds_repeat_and_differ(tiny_engine):
     def run(seed):
         params = SamplingParams(max_new_tokens=30, temperature=1.0, seed=seed, ignore_eos=True)
@@ -84,8 +99,10 @@ def second_chance(track, drafts, logits):
 
 @pytest.mark.parametrize(("rule", "exact"), [(speculation.accept, True), (second_chance, False)])
 def test_speculation_keeps_the_distribution_of_whole_replies(
-    rule, exact, tiny_engine, tiny_folder, monkeypatch
+    rule, exact, runner, tiny_engine, tiny_folder, monkeypatch
 ):
+    if runner == "torch" and not exact:
+        pytest.skip("the wrong rule, which shows that this test can fail, is written for the host")
     prompt, length, filters = tiny.prompt(4), 4, {"temperature": 1.0, "top_k": 2}
     model = AutoModelForCausalLM.from_pretrained(tiny_folder / "model").requires_grad_(False)
     replies = {(): 1.0}

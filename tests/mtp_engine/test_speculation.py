@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from mtp_engine import SamplingParams, speculation
+from mtp_engine import SamplingParams
 from tests.mtp_engine import tiny
 
 PROMPT = tiny.prompt(20)
@@ -46,18 +46,16 @@ def test_by_default_a_large_batch_does_not_draft_and_a_lone_request_does(tiny_en
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_tokens": 96}, {"delayed_sampling": True}], ids=str)
-def test_a_request_gets_the_same_drafts_in_a_batch_as_alone(tiny_engine, monkeypatch, options):
-    seen, accept = {}, speculation.accept
+def test_a_request_gets_the_same_drafts_in_a_batch_as_alone(tiny_engine, options):
+    seen = {}
 
-    def recording(track, drafts, logits):
-        if drafts:
-            assert seen.setdefault(tuple(track.tokens), drafts) == drafts
-            judged.append(drafts)
-        return accept(track, drafts, logits)
+    def recording(text, drafts):
+        assert seen.setdefault(tuple(text), drafts) == drafts
+        judged.append(drafts)
 
-    monkeypatch.setattr(speculation, "accept", recording)
     for size in (1, 8):
         engine, judged = tiny_engine(speculative_steps=3, max_batch_size=size, **options), []
+        tiny.watch_drafts(engine, recording)
         for seed in range(6):
             engine.submit(tiny.prompt(9 + seed, seed), SamplingParams(max_new_tokens=20 + seed))
         tiny.drain(engine)
@@ -70,22 +68,21 @@ def test_the_first_token_leaves_before_the_head_runs(tiny_engine):
     engine._runner.head = object()  # any use of it raises
     engine.submit(PROMPT)
     assert len(engine.step()[0].token_ids) == 1
-    with pytest.raises(AttributeError):
+    with pytest.raises(AttributeError, match="'object' object"):
         engine.step()
 
 
 @pytest.mark.parametrize("steps", [0, 3])
 def test_delayed_sampling_runs_ahead_without_holding_the_first_token(tiny_engine, text, steps):
     engine = tiny_engine(speculative_steps=steps, delayed_sampling=True)
-    forward, began, release = engine._runner.forward, threading.Event(), threading.Event()
+    began, release = threading.Event(), threading.Event()
 
-    def held_decode(spans):
-        if spans[0].start:
+    def hold_decode(spans):
+        if any(start for start, _ in spans):
             began.set()
             assert release.wait(30)
-        return forward(spans)
 
-    engine._runner.forward = held_decode
+    tiny.watch_passes(engine, hold_decode)
     first = text[len(PROMPT)]
     engine.submit(PROMPT, SamplingParams(stop_token_ids=[first]))
     [update] = engine.step()

@@ -1,12 +1,25 @@
 """Tiny random models and heads in the real checkpoint layouts, with transformers as the oracle."""
 
+import itertools
 import json
+import os
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
+DEVICE = os.environ.get("MTP_ENGINE_TEST_DEVICE", "cpu")
+RUNNERS = {
+    "cpu": {"runner": "cpu"},
+    "torch": {
+        "runner": "torch",
+        "device": DEVICE,
+        "dtype": "float32",
+        "delayed_sampling": False,
+        "threads": 1,  # torch's threads spin, which stalls a loaded machine
+    },
+}
 VOCAB, EOS, CONTEXT = 101, 2, 160
 # No size is a multiple of a vector's width, so every kernel meets its remainder.
 SHAPE = {
@@ -22,6 +35,32 @@ SHAPE = {
     "bos_token_id": 1,
     "pad_token_id": None,
 }
+# Every feature of R1's config.json. torch's kernel for experts needs sizes of whole 16 bytes.
+DEEPSEEK = {
+    "family": "deepseek_v3",
+    "hidden_size": 48,
+    "num_key_value_heads": 6,
+    "head_dim": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 14,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 10,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 40,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 
 
 def randomize(module, seed=0):
@@ -29,6 +68,9 @@ def randomize(module, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(False).normal_(float("norm" in name), 0.2, generator=generator)
+    for name, buffer in module.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2, generator=generator)
     return module.eval()
 
 
@@ -62,8 +104,27 @@ def save_mtp_head(folder, model):
         prefix + name.replace("mtp_block.", "").replace("post_norm", "shared_head.norm"): tensor
         for name, tensor in layer.state_dict().items()
     }
+    for expert, both in enumerate(tensors.pop(f"{prefix}mlp.experts.gate_up_proj", ())):
+        for name, weight in zip(("gate", "up"), both.chunk(2), strict=True):
+            tensors[f"{prefix}mlp.experts.{expert}.{name}_proj.weight"] = weight.clone()
+    for expert, weight in enumerate(tensors.pop(f"{prefix}mlp.experts.down_proj", ())):
+        tensors[f"{prefix}mlp.experts.{expert}.down_proj.weight"] = weight.clone()
     save_head(folder, tensors, model.config.to_dict() | {"num_nextn_predict_layers": 1})
     return head
+
+
+def save_model_with_mtp_layer(folder, **settings):
+    """In one checkpoint, as DeepSeek publishes them. Return both modules."""
+    model, path = save_model(folder, **settings), folder / "model.safetensors"
+    prefix = f"model.layers.{model.config.num_hidden_layers}."
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | {
+        f"{prefix}embed_tokens.weight": model.model.embed_tokens.weight.clone(),
+        f"{prefix}shared_head.head.weight": model.lm_head.weight.clone(),
+    }
+    head = save_mtp_head(folder, model)
+    save_file(tensors | load_file(path), folder / "joined", {"format": "pt"})
+    (folder / "joined").replace(path)
+    return model, head
 
 
 def prompt(length, seed=0):
@@ -85,16 +146,68 @@ class ScriptedHead:
         return self._script(spans), self.head.chain(spans, states)[1]
 
     def _script(self, spans):
-        return [self._next(span.start + len(span.tokens), span.tokens[-1]) for span in spans]
+        ends = [(span.start + len(span.tokens), span.tokens[-1]) for span in spans]
+        return [scripted_draft(self.texts, self.wrong, *end) for end in ends]
 
-    def _next(self, position, token):
-        matching = (t for t in self.texts if t[position : position + 1] == [token])
-        known = next(matching, [])[position + 1 : position + 2] or [0]
-        return (known[0] + self.wrong(position + 1)) % VOCAB
+
+def scripted_draft(texts, wrong, position, token):
+    matching = (text for text in texts if text[position : position + 1] == [token])
+    known = next(matching, [])[position + 1 : position + 2] or [0]
+    return (known[0] + wrong(position + 1)) % VOCAB
 
 
 def script(engine, texts, wrong=lambda position: False):
-    engine._runner.head = ScriptedHead(engine._runner.head, texts, wrong)
+    if engine.config.runner == "cpu":
+        engine._runner.head = ScriptedHead(engine._runner.head, texts, wrong)
+        return
+    drafter = engine._worker._drafter
+    write = drafter._write
+
+    def write_scripted(seats, positions, tokens):
+        ends = torch.stack([positions - 1, drafter._text[seats, positions - 1]], 1).tolist()
+        drafts = [scripted_draft(texts, wrong, *end) for end in ends]
+        return write(seats, positions, tokens.new_tensor(drafts))
+
+    drafter._write = write_scripted
+
+
+def watch_passes(engine, watch):
+    """Before each pass of the target, call `watch` with each sequence's start and its tokens."""
+    forward = engine._runner.forward
+
+    def on_cpu(spans):
+        watch([(span.start, list(span.tokens)) for span in spans])
+        return forward(spans)
+
+    def in_torch(layout, tokens, outputs):
+        bounds = itertools.pairwise(layout.first_rows)
+        watch([(int(layout.positions[a]), tokens[a:b].tolist()) for a, b in bounds])
+        return forward(layout, tokens, outputs)
+
+    engine._runner.forward = on_cpu if engine.config.runner == "cpu" else in_torch
+
+
+def watch_drafts(engine, watch):
+    """Call `watch` with each text that the target is to judge, and the drafts after it."""
+    worker = engine._worker
+    plans, texts = [], {}
+
+    def noting(plan):
+        plans.append(plan)
+        return worker(plan)
+
+    def on_pass(spans):
+        live = [work for work in plans[-1] if len(work.track.tokens) < work.track.limit]
+        if engine.config.runner == "torch":
+            live.sort(key=lambda work: (work.reads + work.drafts, work.most_cached))
+        for work, (start, tokens) in zip(live, spans, strict=True):
+            text = texts[work.request_id] = texts.get(work.request_id, [])[:start] + tokens
+            drafts = text[start + work.reads : work.track.limit - 1]
+            if drafts and len(tokens) > work.reads:
+                watch(text[: start + work.reads], drafts)
+
+    engine._worker = noting
+    watch_passes(engine, on_pass)
 
 
 def drain(engine):
