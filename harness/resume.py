@@ -72,7 +72,7 @@ def describe_work(settings: Settings, info: BackendInfo, workload: Workload) -> 
     for index in range(len(workload.samples)):
         request = workload.request(index)
         digest.update(
-            msgspec.json.encode(replace(request, seed=request.temperature and request.seed))
+            msgspec.json.encode(replace(request, seed=request.seed if request.temperature else 0))
         )
     return {
         "format": FORMAT,
