@@ -34,7 +34,7 @@ class Speculation:
 
 def by_server(read: "ServerSpeculation", steps: int) -> Speculation:
     passes = read.decode_steps
-    drafted = [count for count in read.drafted or [passes] * len(read.accepted) if count]
+    drafted = [count for count in read.drafted or [passes or 0] * len(read.accepted) if count]
     return Speculation(
         steps=steps or len(read.accepted) or None,
         tokens_per_step=round(read.tokens_per_step, 4),
