@@ -43,7 +43,7 @@ class Record:
         if path.is_file() and not path.stat().st_size:
             raise SetupError(f"{folder}: nothing has been measured yet. --resume goes on there.")
         if (found := read_json(path, dict[str, Any]).get("format")) != _FORMAT:
-            raise SetupError(f"{path}: has format {found}; this version reads only {_FORMAT}.")
+            raise SetupError(f"{path}: has format {found!r}; this version reads only {_FORMAT}.")
         return read_json(path, cls)
 
 
