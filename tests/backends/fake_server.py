@@ -52,13 +52,14 @@ class _Handler(socketserver.StreamRequestHandler):
                 answer = answer(seen) if callable(answer) else answer
                 if answer is None:
                     return
-                self.wfile.write(answer)
+                for piece in [answer] if isinstance(answer, bytes) else answer:
+                    self.wfile.write(piece)
                 if self.server.hangs_up:
                     return
 
 
 class FakeServer(socketserver.ThreadingTCPServer):
-    """A route is a response, or a function that makes one. None closes the connection."""
+    """A route is a response, or a function that makes one or yields its pieces. None hangs up."""
 
     daemon_threads = True
     request_queue_size = 128
