@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -86,7 +86,7 @@ def runs_within(folder: Path) -> str:
 def read_run(folder: Path) -> StoredRun:
     rows = list(read_lines(folder / REQUESTS, Row))
     if (folder / RESULT).exists():
-        result = _read_result(folder / RESULT)
+        result = _noting_lost_rows(_read_result(folder / RESULT), len(rows))
     else:
         result = _unfinished(rows, "accuracy" if (folder / SAMPLES).exists() else "performance")
     return StoredRun(folder, result, Requests.of(rows[result.resumed :]))
@@ -137,6 +137,16 @@ def _read_result(path: Path) -> RunResult:
         return msgspec.convert(_ADDED_SINCE | stored, RunResult)
     except ValueError as error:
         raise _damaged(path, error) from error
+
+
+def _noting_lost_rows(result: RunResult, rows: int) -> RunResult:
+    if rows >= (counted := result.requests.completed + result.requests.failed):
+        return result
+    warning = (
+        f"{REQUESTS} holds {rows:,} of the {counted:,} requests that {RESULT} counts, so charts, "
+        "goodput and intervals leave out the rest. Use the file as the run wrote it"
+    )
+    return replace(result, warnings=[warning, *result.warnings])
 
 
 def _unfinished(rows: list[Row], mode: Mode) -> RunResult:

@@ -182,6 +182,17 @@ def test_a_killed_run_is_drawn_from_its_rows(copy_of, command):
     assert read_run(folder).result.mode == "accuracy"
 
 
+@pytest.mark.parametrize("kept", [6, 5, 0])
+def test_lost_rows_are_warned_of(copy_of, runs, command, kept):
+    rows = copy_of("accuracy") / "requests.jsonl"
+    rows.write_text("".join(rows.read_text().splitlines(keepends=True)[:kept]))
+    compared = command("compare", runs / "accuracy", rows.parent)
+
+    assert command("report", rows.parent).status == compared.status == 0
+    for text in (text_of(rows.parent), " ".join(compared.out.split())):
+        assert (f"requests.jsonl holds {kept} of the 6 requests" in text) == (kept < 6)
+
+
 def test_a_compliance_run_has_no_headline_speed(command, tmp_path):
     folder = write_run(tmp_path / "run", simulate(0, 20), compliance="TEST06")
     command("report", folder)
