@@ -15,8 +15,9 @@ _LINE = re.compile(
     r"(?P<model>[^\s=]+)\.(?P<scenario>[^\s=.]+)\.(?P<key>[^\s=.]+)\s*=\s*(?P<value>.*)"
 )
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,19}")
-_DECIMAL = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_DECIMAL = re.compile(r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _SMALLEST, _LARGEST = 0.0001, 10**12
+_LONGEST_LINE = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +115,8 @@ def _read_text(path: Path) -> str:
 
 
 def _parse(number: int, text: str, model: str) -> Entry:
+    if len(text) > _LONGEST_LINE:
+        raise ValueError("the line is too long to be a setting. Check --user-conf")
     if not (match := _LINE.fullmatch(text)):
         raise ValueError("expected MODEL.SCENARIO.KEY = NUMBER, as in *.Server.target_qps = 2.5")
     scenario, key = match["scenario"], match["key"]

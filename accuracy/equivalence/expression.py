@@ -17,11 +17,14 @@ from sympy.parsing import sympy_parser
 SYMBOLIC: Mapping[str, Any] = {
     name: getattr(sympy, name)
     for name in (
-        *("Number", "Integer", "Float", "Rational", "Symbol", "Function", "I"),
+        *("Integer", "Float", "Rational", "Symbol", "Function", "I"),
         *("factorial", "factorial2"),
         # sympy's mathematical names that the limit of two letters lets through.
         *("sqrt", "frac", "pi", "oo", "zoo", "nan", "ln", "re", "im", "csc", "li", "rf", "ff"),
     )
+} | {
+    # The digits of `x12`, which sympy's own Number would hand to `eval`.
+    "Number": lambda digits: sympy.Integer(ast.literal_eval(digits))
 }
 
 # These decide only which words are split into one-letter variables. None of them is called.

@@ -20,7 +20,7 @@ _A_WORD = (
 )
 _PLAINLY_STATED = (
     r"(?:(?i:\banswer\b(?:[\s*_]*+(?:is|would be|should be)\b)?[\s*_:=]*+(?:option|choice)?)"
-    r"|\\boxed)(?:[\s*_$(\[{{]|\\(?:boxed|textbf|text|mathrm|\(|\[))*+"
+    r"|\\boxed)(?:[\s*_$(\[{{]|\\(?:boxed|textbf|text|mathrm|\(|\[)){{0,50}}+"
     rf"(?!{_A_WORD})((?i:[{{}}]))\b"
 )
 _AS_A_LETTER = rf"\b(?!{_A_WORD})((?i:[{{}}]))\b"

@@ -4,7 +4,8 @@ import re
 
 from accuracy.scorer import Question, Scorer, Verdict
 
-_NUMBER = re.compile(r"-?[\d,]*\.?\d+")
+# Not to start again inside a run of commas changes no match, and keeps the time linear.
+_NUMBER = re.compile(r"(?!(?<=,),)-?[\d,]*\.?\d+")
 
 
 def _judge(reply: str, question: Question) -> Verdict:

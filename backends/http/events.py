@@ -11,7 +11,8 @@ from msgspec.json import Decoder
 from backends.base import DraftCounts, RequestError, Usage
 
 _LONGEST_CAUSE = 400
-_TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_TokenId = _Count
 
 
 class Transcript:
@@ -57,24 +58,24 @@ class _Choice(Struct, gc=False):
 
 
 class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: _Count | None = None
+    reasoning_tokens: _Count | None = None
 
 
 class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
 
 class _Timings(Struct, gc=False):
-    cache_n: int | None = None
-    draft_n_accepted: int = 0
+    cache_n: _Count | None = None
+    draft_n_accepted: _Count = 0
 
 
 class _Verifications(Struct, gc=False):
-    spec_verify_ct: int = 0
+    spec_verify_ct: _Count = 0
 
 
 class _SglangExtension(Struct, gc=False):
@@ -96,8 +97,8 @@ class _LlamaCppEvent(Struct, gc=False):
     tokens: list[_TokenId] | None = None
     stop: bool = False
     stop_type: str = ""
-    tokens_predicted: int | None = None
-    tokens_evaluated: int | None = None
+    tokens_predicted: _Count | None = None
+    tokens_evaluated: _Count | None = None
     timings: _Timings | None = None
     error: Any = None
 
@@ -112,8 +113,8 @@ class _OllamaEvent(Struct, gc=False):
     thinking: str = ""
     message: _OllamaMessage | None = None
     done_reason: str | None = None
-    prompt_eval_count: int | None = None
-    eval_count: int | None = None
+    prompt_eval_count: _Count | None = None
+    eval_count: _Count | None = None
     error: Any = None
 
 

@@ -110,7 +110,7 @@ class Exchange:
     def _refused(self, body: bytes) -> None:
         status, cause = self._status, error_text(body.decode(errors="replace"))
         if location := self._headers.get("location"):
-            cause = f"it redirects to {location.partition('?')[0]}; give that as --url"
+            cause = f"it redirects to {error_text(location.partition('?')[0])}; give that as --url"
         passing = status in (408, 409, 429) or status >= 500
         wait_s = retry_after_s(self._headers) if passing else None
         self._fail(f"HTTP {status}: {cause or 'no message'}", wait_s)

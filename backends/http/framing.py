@@ -1,5 +1,6 @@
 """Cuts a response body into events, however the network has cut it."""
 
+import json
 from collections.abc import Sequence
 
 from backends.base import RequestError
@@ -92,7 +93,7 @@ class ServerSentEvents(Lines):
 def _as_error(event: bytes) -> bytes:
     if event.startswith(b"{"):
         return event if b'"error"' in event else b'{"error": %b}' % event
-    return b'{"error": "%b"}' % (event.replace(b'"', b"'") or b"no message")
+    return json.dumps({"error": event.decode(errors="replace") or "no message"}).encode()
 
 
 def framing_for(content_type: str) -> Whole:

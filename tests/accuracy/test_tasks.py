@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from accuracy.pool import judge_all
 from accuracy.scorer import Question
 from accuracy.tasks import scorers
+from accuracy.worker import Job
 
 ORACLE = Path(__file__).resolve().parents[3] / "shared" / "oracle"
 CHOICES = ("choice", "choice_gptoss", "mmlu_pro", "mmlu_pro_gptoss")
@@ -70,6 +72,11 @@ def test_an_answer_is_not_run_as_python(tmp_path, text):
     assert not (tmp_path / "made").exists()
 
 
+def test_digits_after_a_letter_do_not_reach_sympys_eval(monkeypatch):
+    monkeypatch.delattr("sympy.parsing.sympy_parser.eval_expr")
+    assert judge("math500", r"\boxed{x731}", "731x").correct
+
+
 @pytest.mark.parametrize(
     ("task", "reply", "reference", "extracted", "correct", "misjudged"),
     [
@@ -118,6 +125,13 @@ def test_the_nearest_of_several_summaries_counts():
 def test_any_of_several_answers_is_right():
     verdict = judge("text", "the Broncos", "Denver", references=["Denver", "The Broncos"])
     assert (verdict.correct, verdict.scores["rouge1"]) == (True, 1)
+
+
+def test_a_model_stuck_in_a_loop_is_judged_within_the_cpu_limit():
+    replies = {"gsm8k": "7 " + "," * 300_000, "choice": "Answer: B " + r"\boxed{" * 50_000}
+    references = {"gsm8k": "7", "choice": "B"}
+    jobs = [(task, Job(reply, Question(task, references[task]))) for task, reply in replies.items()]
+    assert [judged.verdict.correct for _, judged in judge_all(jobs)] == [True, True]
 
 
 PIECES = [r"\boxed{", r"\frac", r"\sqrt", r"\text{ ", "Answer: ", *"{}()[]^,.-=/ 12xA\n\\"]

@@ -167,6 +167,8 @@ def test_noise_is_a_failure_with_a_cause(noise):
         (sse({"choices": [{"token_ids": [2**40]}]}), "garbage"),
         (sse({"choices": [{"finish_reason": "stop"}]}, {"error": "late"}), "sent an error: late"),
         (unframed(b'event: error\ndata: {"message": "no"}\n\n'), "sent an error: no"),
+        (unframed(b'event: error\ndata:"C:\\x"\ndata:is full\n\n'), 'an error: "C:\\x" is full'),
+        (page("", 307, "location: /a\x9b2J\r\n"), "to /a\xc2 2J; give"),
         (page("<html>log in</html>"), "garbage: <html>log in"),
         (page("", 307, "location: http://127.0.0.1/x?key=1\r\n"), "to http://127.0.0.1/x; give"),
     ],
@@ -209,6 +211,24 @@ def test_a_pace_below_one_token_a_pass_is_ignored():
     choice = {"text": "a", "finish_reason": "stop", "avg_decoded_tokens_per_iter": 1e-320}
     wire = sse({"choices": [choice], "usage": {"completion_tokens": 9}})
     assert replay([wire]) == ("a", [], "stop", None, 9)
+
+
+@pytest.mark.parametrize("count", [-1, 2**31])
+@pytest.mark.parametrize(
+    ("read", "event"),
+    [
+        (read_openai, '{"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": N}}'),
+        (
+            read_openai,
+            '{"choices": [{"finish_reason": "stop"}], "usage": {"completion_tokens": N}}',
+        ),
+        (read_llamacpp, '{"stop": true, "stop_type": "eos", "tokens_evaluated": N}'),
+        (read_llamacpp, '{"stop": true, "stop_type": "eos", "timings": {"draft_n_accepted": N}}'),
+        (read_ollama, '{"done_reason": "stop", "eval_count": N}'),
+    ],
+)
+def test_an_impossible_count_is_garbage(read, event, count):
+    assert "garbage" in replay([page(f"data: {event.replace('N', str(count))}\n\n")], read)
 
 
 def test_an_output_count_of_zero_is_no_count():

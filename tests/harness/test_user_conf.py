@@ -89,6 +89,13 @@ def test_a_bad_line_is_named(path, line, complaint):
         read(path, f"# a comment\n*.*.min_query_count = 7\n{line}\n")
 
 
+@pytest.mark.parametrize("line", ["*.*.target_qps = {}x", "*.*.{} = 1", "*.*.min_duration = {}"])
+def test_a_huge_line_gets_a_short_error(path, line):
+    with pytest.raises(SetupError, match="line 1") as error:
+        read(path, line.format("1" * 100_000))
+    assert len(str(error.value)) < 1000
+
+
 @pytest.mark.parametrize("key", ["llama3.1-8b", "llama3_1-8b-99"])
 def test_a_folder_name_is_no_model_key(path, key):
     with pytest.raises(SetupError, match="Write llama3_1-8b,"):
