@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONVERTER = Path(__file__).parents[3] / "shared/tools/to_gguf.py"
 ROWS = [
     {"prompt": "What is the capital of France?", "reference": "The capital of France is Paris."},
     {"prompt": "What is the capital of Italy?", "reference": "The capital of Italy is Rome."},
@@ -18,7 +19,8 @@ ROWS = [
 @pytest.fixture(scope="module")
 def url():
     if not (folder := os.environ.get("LLAMA_SERVER_DIR")):
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        is_due = os.environ.get("CI") == "true" and CONVERTER.exists()
+        stop = pytest.fail if is_due else pytest.skip
         stop("needs LLAMA_SERVER_DIR, the folder that .ci/install-llama-server prints")
     with socket.create_server(("127.0.0.1", 0)) as sock:
         port = sock.getsockname()[1]

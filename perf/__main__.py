@@ -1,0 +1,69 @@
+"""Make every table of docs/performance.md. A part whose peer or input is not given is skipped."""
+
+import argparse
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+
+Word = str | None
+"""None stands for a path that was not given."""
+
+
+def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
+    """Each script of this package, with the flags that the published figures were made with."""
+    for gguf, quantization in ((given.gguf, "none"), (given.gguf_q8, "int8")):
+        llama = ["--quantization", quantization, "--llama-server", given.llama_server]
+        llama += ["--gguf", *(gguf or [None])]
+        yield "engine", [*llama, "--single=6", "--offline=48", "--slots=16", "--dtypes"]
+        yield "context", llama
+        for prompts in given.prompts or [None]:
+            yield "speculation", [*llama, "--dataset", prompts, "--single=16", "--offline=0"]
+    for prompts in given.prompts or [None]:
+        yield "acceptance", ["--dataset", prompts]
+    yield "speculation", ["--single=6", "--offline=32", "--rounds=4", "--delayed"]
+    yield "torch_runner", []
+    yield "serve", []
+    yield "soak", []
+    peers = ["--sdk", sys.prefix, "--aiperf", given.aiperf, "--guidellm", given.guidellm]
+    yield "client", [given.paced_server, *peers]
+    for script in ("client_timing", "fleet", "peak", "regression"):
+        yield script, [given.paced_server]
+    yield "rouge", ["--peer-python", given.rouge_python]
+    yield "accuracy_log", []
+    yield "checker", [given.tree, "--version=v6.0"]
+    yield "report", []
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m perf", description=__doc__)
+    add = parser.add_argument
+    add("--llama-server", metavar="PROGRAM", help="built for this CPU")
+    add("--gguf", nargs="+", metavar="FILE", help="the default model in each 16-bit type to try")
+    add("--gguf-q8", nargs=1, metavar="FILE", help="the same in Q8_0")
+    add("--prompts", nargs="+", metavar="FILE", help="data sets to speculate on")
+    add("--paced-server", metavar="SCRIPT", help="see python -m perf.client --help")
+    add("--aiperf", metavar="VENV")
+    add("--guidellm", metavar="VENV")
+    add("--rouge-python", metavar="PROGRAM", help="a Python that has rouge-score")
+    add("--tree", metavar="DIR", help="a v6.0 submission that passes")
+    add("--only", nargs="+", metavar="SCRIPT", help="such as engine or client")
+    given = parser.parse_args()
+    failed = []
+    for script, words in parts(given):
+        if given.only and script not in given.only:
+            continue
+        if None in words:
+            print(f"\nSkipped perf.{script}: it lacks a peer or an input", flush=True)
+            continue
+        command = ["-m", f"perf.{script}", *map(str, words)]
+        print(f"\n## python {shlex.join(command)}", flush=True)
+        if subprocess.run([sys.executable, *command], check=False).returncode:
+            failed.append(script)
+    if failed:
+        print(f"\nFailed: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
