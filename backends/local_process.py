@@ -103,7 +103,7 @@ def _describe(model: str, engine: Engine) -> BackendInfo:
         model=model,
         context_length=engine.context_length,
         speculative_steps=engine.speculative_steps,
-        settings=asdict(engine.config),
+        settings=asdict(engine.config) | {"gpu": engine.gpu},
         deviations=engine.deviations,
     )
 

@@ -83,6 +83,7 @@ def describe_work(settings: Settings, info: BackendInfo, workload: Workload) -> 
         "sample count": len(workload.samples),
         "max new tokens": settings.data.max_new_tokens,
         "extra body": info.settings.get("extra_body"),
+        "dtype": info.settings.get("dtype"),
         "hash of prompts and sampling": digest.hexdigest(),
     }
 

@@ -23,6 +23,8 @@ class Engine:
     def __init__(self, model: str, config: EngineConfig | None = None) -> None:
         loaded = load(model, config or EngineConfig())
         self.config = config = loaded.config
+        self.gpu = loaded.gpu
+        """The name of the CUDA device in use, if any."""
         self._runner, self._model, self._head = loaded.runner, loaded.model, loaded.head
         capacity = self._runner.capacity
         if config.speculative_steps is None:

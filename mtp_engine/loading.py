@@ -40,6 +40,7 @@ class Loaded:
     worker: Worker
     model: Outline
     head: HeadCheckpoint | None
+    gpu: str | None
     config: EngineConfig
     """With the engine's choices filled in. `speculative_steps` stays None if it adapts."""
 
@@ -87,7 +88,7 @@ def load(name: str, options: EngineConfig) -> Loaded:
     )
     seats = min(config.max_batch_size, capacity.pages)
     runner, worker = loader.start(capacity, seats, bool(config.prompt_lookup))
-    return Loaded(runner, worker, model, head, config)
+    return Loaded(runner, worker, model, head, traits.gpu, config)
 
 
 def _loader(folder: Path, options: EngineConfig, threads: int) -> Loader:

@@ -85,7 +85,7 @@ def read_eos(folder: Path, configured: object) -> frozenset[int]:
     generation = folder / "generation_config.json"
     eos = read_json(generation).get("eos_token_id") if generation.exists() else None
     eos = configured if eos is None else eos
-    tokens = [] if eos is None else eos if isinstance(eos, list) else [eos]
+    tokens: list[Any] = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if not all(isinstance(token, int) for token in tokens):
         raise ModelError(f"{folder}: eos_token_id must hold token ids, not {eos!r}")
     return frozenset(tokens)

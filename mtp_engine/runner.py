@@ -46,6 +46,7 @@ class Traits:
 
     runner: str
     device: str
+    gpu: str | None = None
     dtype: str
     page_size: int
     prefill_chunk: int

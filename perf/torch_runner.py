@@ -76,7 +76,8 @@ def random_work(folder: Path, prompts: int) -> list[Job]:
     """Save random weights in the default model's shape. Lengths are log-normal."""
     shape = read_json(SHIPPED_HEADS / "smollm2-135m-instruct/config.json")
     del shape["loadgen_harness"]
-    config = AutoConfig.for_model(**shape | {"num_key_value_heads": 3, "tie_word_embeddings": True})
+    shape.update(num_key_value_heads=3, tie_word_embeddings=True)
+    config = AutoConfig.for_model(**shape)
     torch.manual_seed(0)
     model: Any = AutoModelForCausalLM.from_config(config, dtype="bfloat16")  # type: ignore[no-untyped-call]
     model.save_pretrained(folder)
@@ -91,7 +92,8 @@ def random_work(folder: Path, prompts: int) -> list[Job]:
 
 def run_tests(device: str) -> None:
     """All of the runner's tests that need no pretrained model."""
-    flags = ["-q", "-k", "torch and not cpu", f"--ignore={_TESTS / 'test_real_model.py'}"]
+    pretrained = [f"--ignore={_TESTS / name}" for name in ("test_real_model.py", "server")]
+    flags = ["-q", "-k", "torch and not cpu", *pretrained]
     settings = {"MTP_ENGINE_TEST_DEVICE": device, "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-m", "pytest", *flags, str(_TESTS)]
     if status := subprocess.run(command, env=os.environ | settings, check=False).returncode:
@@ -111,7 +113,8 @@ def compare(model: str, jobs: Sequence[Job], args: argparse.Namespace) -> None:
     ours = Ours(model, options)
     dtype = ours.engine.config.dtype
     peer: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-    contestants = [ours, *(Transformers(peer.to(args.device), slots) for slots in args.slots)]
+    peers = [Transformers(peer.to(args.device), slots) for slots in args.slots]
+    contestants: list[Ours | Transformers] = [ours, *peers]
     rates: dict[str, list[float]] = {each.name: [] for each in contestants}
     for contestant in contestants:
         contestant.together([Job(job.prompt[:16], 4) for job in jobs[:4]])
@@ -120,8 +123,9 @@ def compare(model: str, jobs: Sequence[Job], args: argparse.Namespace) -> None:
         contestant.together(jobs)
         seconds = time.perf_counter() - started
         rates[contestant.name].append(sum(job.new_tokens for job in jobs) / seconds)
-    device = torch.cuda.get_device_name() if args.device == "cuda" else args.device
-    race.print_heading(f"Offline on {device} in {dtype}", jobs, args.threads)
+    race.print_heading(
+        f"Offline on {ours.engine.gpu or args.device} in {dtype}", jobs, args.threads
+    )
     race.print_rates({name: median(own) for name, own in rates.items()}, ours.name)
 
 
@@ -149,7 +153,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 compare(folder, random_work(Path(folder), prompts), args)
         else:
-            jobs = make_jobs(load_prompts(BENCHMARK.dataset, None, prompts), args.threads)
+            jobs = make_jobs(load_prompts(BENCHMARK.dataset, None, prompts), threads=args.threads)
             compare(BENCHMARK.model, jobs, args)
     except (ModelError, ValueError) as error:
         sys.exit(f"error: {error}")

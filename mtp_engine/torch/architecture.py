@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from logging import CRITICAL
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _KNOWN_TO_DIFFER = ("dory", "moshi")
 def refusing(source: Path, remedy: str = RECIPES) -> Iterator[None]:
     """Keep transformers quiet, and turn whatever it raises into the reason for a refusal."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield
@@ -42,7 +43,8 @@ def refusing(source: Path, remedy: str = RECIPES) -> Iterator[None]:
             logging.enable_progress_bar()  # type: ignore[no-untyped-call]
 
 
-def parse_config(raw: Mapping[str, Any]) -> Any:
+def parse_config(raw: Mapping[str, Any], folder: Path | None = None) -> Any:
+    """Given the folder, transformers reads it itself, and corrects what some checkpoints say."""
     family = raw.get("model_type")
     if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
         raise NotImplementedError(
@@ -51,10 +53,13 @@ def parse_config(raw: Mapping[str, Any]) -> Any:
         )
     if family in _KNOWN_TO_DIFFER:
         raise NotImplementedError(f"{family} gives other logits over a paged cache")
-    config = AutoConfig.for_model(family).from_dict(dict(raw))
+    if folder:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    else:
+        config = transformers.CONFIG_MAPPING[family].from_dict(dict(raw))
     if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise NotImplementedError(f"{family} is not a decoder-only language model")
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     others = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_KINDS
     if others:
         raise NotImplementedError(f"{family} has layers of {min(others)}, which cannot be paged")
@@ -96,7 +101,7 @@ def outline(config: Any, folder: Path) -> Outline:
 
 
 def load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
         dtype=dtype,
@@ -106,6 +111,7 @@ def load_model(folder: Path, config: Any, dtype: torch.dtype) -> Any:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    model, report = loaded
     if missing := report["missing_keys"]:
         raise ModelError(f"{folder} lacks the tensor {min(missing)}")
     if mismatched := report["mismatched_keys"]:

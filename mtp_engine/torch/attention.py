@@ -109,8 +109,9 @@ def _paged_attention(
             for store in stores
         ]
         keys, values = gathered[0].transpose(1, 2), gathered[-1].transpose(1, 2)
-        queries = query[:, batch.rows].unflatten(1, (batch.spans, -1)).transpose(0, 1)
-        queries, mask = queries.unflatten(1, (keys.shape[1], -1)), batch.mask(window, query.dtype)
+        queries = torch.unflatten(query[:, batch.rows], 1, (batch.spans, -1)).transpose(0, 1)
+        queries = torch.unflatten(queries, 1, (keys.shape[1], -1))
+        mask = batch.mask(window, query.dtype)
         step = max(_MOST_SCORES // keys.shape[2], SHORT_ROWS)
         for first in range(0, queries.shape[3], step):
             part, part_mask = (each[..., first : first + step, :] for each in (queries, mask))
@@ -133,7 +134,7 @@ def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: f
         return scaled_dot_product_attention(queries[0], keys, values, mask, scale=scale)[None]
     mask = mask.repeat(1, 1, group, 1) if rows > 1 else mask
     mixed = scaled_dot_product_attention(queries.flatten(2, 3), keys, values, mask, scale=scale)
-    return mixed.unflatten(2, (group, rows))
+    return torch.unflatten(mixed, 2, (group, rows))
 
 
 def _spelled_out(
@@ -146,14 +147,15 @@ def _spelled_out(
 ) -> Tensor:
     """For what torch's kernels lack: Gemma's cap on scores, and gpt-oss's sinks."""
     shape = queries.shape[2:4]
-    scores = (queries.flatten(2, 3) @ keys.mT).unflatten(2, shape).float()
+    scores = torch.unflatten(queries.flatten(2, 3) @ keys.mT, 2, shape).float()
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores + mask[:, :, None]
     total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
         total = torch.logaddexp(total, sinks.float().view(-1, shape[0], 1, 1))
-    return ((scores - total).exp().to(values.dtype).flatten(2, 3) @ values).unflatten(2, shape)
+    weights = (scores - total).exp().to(values.dtype)
+    return torch.unflatten(weights.flatten(2, 3) @ values, 2, shape)
 
 
 def _window(module: Any) -> int | None:

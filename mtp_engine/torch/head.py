@@ -87,8 +87,8 @@ class MtpHead(Head):
 
     def _advance(self, tokens: Tensor, states: Tensor, rotations: Any) -> Tensor:
         pair = torch.cat([self.enorm(self.embedding(tokens)), self.hnorm(states)], -1)
-        states = self.norm(self.layer(self.eh_proj(pair), position_embeddings=rotations))
-        return states
+        after: Tensor = self.norm(self.layer(self.eh_proj(pair), position_embeddings=rotations))
+        return after
 
     def logits(self, states: Tensor) -> Tensor:
         logits: Tensor = self.output(states)
@@ -132,7 +132,8 @@ class Eagle3Head(Head):
         attended, _ = layer.self_attn(pair, position_embeddings=rotations, attention_mask=None)
         states = attended + (normed if self._kind.norm_before_residual else states)
         states = states + layer.mlp(layer.post_attention_layernorm(states))
-        return self.norm(states) if self._kind.norm_output else states
+        after: Tensor = self.norm(states) if self._kind.norm_output else states
+        return after
 
     def logits(self, states: Tensor) -> Tensor:
         logits: Tensor = self.output(states if self._kind.norm_output else self.norm(states))

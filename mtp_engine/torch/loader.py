@@ -24,7 +24,7 @@ class TorchLoader:
         self._device = open_device(options.device or best_device())
         on_cpu = self._device.name == "cpu"
         with architecture.refusing(folder):
-            self._config = architecture.parse_config(read_json(folder / "config.json"))
+            self._config = architecture.parse_config(read_json(folder / "config.json"), folder)
             stored = str(self._config.dtype).removeprefix("torch.")
             dtype = options.dtype or (stored if stored in DTYPES and not on_cpu else "float32")
             self._dtype = getattr(torch, dtype)
@@ -34,6 +34,7 @@ class TorchLoader:
         self.traits = Traits(
             runner="torch",
             device=self._device.name,
+            gpu=torch.cuda.get_device_name() if self._device.name == "cuda" else None,
             dtype=dtype,
             page_size=PAGE_SIZE,
             prefill_chunk=512 if on_cpu else 2048,

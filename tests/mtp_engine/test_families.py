@@ -64,7 +64,12 @@ def logits_in_torch(runner, span):
     return runner.forward(layout.Layout(runner.device, spans, start), tokens, outputs).logits.cpu()
 
 
-@pytest.mark.parametrize("name", MODELS)
+# The torch runner takes its RoPE from transformers, but for switching off the dynamic kind.
+CASES = [("cpu", name) for name in MODELS]
+CASES += [("torch", name) for name in MODELS if "rope" not in name or "dynamic" in name]
+
+
+@pytest.mark.parametrize(("runner", "name"), CASES)
 def test_logits_match_transformers_and_ignore_chunking(name, runner, tmp_path, open_engine):
     model, tokens = tiny.save_model(tmp_path, **MODELS[name]), tiny.prompt(100)
     expected = model(torch.tensor([tokens])).logits[0].numpy()

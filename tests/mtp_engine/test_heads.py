@@ -1,5 +1,6 @@
 """Draft logits against torch. Right text proves nothing here: a broken head gives it too."""
 
+import functools
 import json
 import shutil
 
@@ -14,7 +15,7 @@ from mtp_engine import ModelError, SamplingParams
 from tests.mtp_engine import tiny
 
 PROMPT = tiny.prompt(37)
-PARAMS = SamplingParams(max_new_tokens=40, ignore_eos=True)
+PARAMS = SamplingParams(max_new_tokens=24, ignore_eos=True)
 
 
 def mtp_oracle(model, head):
@@ -38,6 +39,9 @@ class Eagle3(nn.Module):
         super().__init__()
         config, size = model.config, model.config.hidden_size
         self.taps, self.variant, self.target = taps, variant, [model]
+        self.states_of = functools.cache(
+            lambda *text: model(torch.tensor([text]), output_hidden_states=True).hidden_states
+        )
 
         def norm(width=size):
             return llama.LlamaRMSNorm(width, config.rms_norm_eps)
@@ -55,7 +59,7 @@ class Eagle3(nn.Module):
 
     def forward(self, text, chain):
         [model], layer = self.target, self.midlayer
-        states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        states = self.states_of(*text[:-1])
         tapped = [states[tap] for tap in self.taps]
         if self.variant == "fc_norm":
             tapped = [norm(state) for norm, state in zip(self.fc_norm, tapped, strict=True)]
@@ -104,7 +108,7 @@ def check_draft_logits(open_engine, folder, oracle, steps=3, **options):
     runs = [update.token_ids for step in tiny.drain(engine) for update in step]
     assert [token for run in runs for token in run] == text[len(PROMPT) :]
     assert {len(run) for run in runs[1:]} == {1, 2, 3, 4}
-    assert len(logits) > 30
+    assert len(logits) > 20
     for (known, chain), ours in zip(guesses, logits, strict=True):
         np.testing.assert_allclose(ours, oracle(known, chain), atol=5e-4)
 

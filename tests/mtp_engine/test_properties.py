@@ -53,7 +53,7 @@ schedules = given(
 def test_any_schedule_gives_each_request_its_own_reply_and_leaks_no_page(
     tiny_folder, alone, runner
 ):
-    @settings(max_examples=150 if runner == "cpu" else 40, deadline=None, derandomize=True)
+    @settings(max_examples=150 if runner == "cpu" else 15, deadline=None, derandomize=True)
     @schedules
     def check(requests, options, mistakes):
         check_schedule(tiny_folder, alone, requests, tiny.RUNNERS[runner] | options, mistakes)

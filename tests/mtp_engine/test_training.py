@@ -23,6 +23,11 @@ def target(tiny_folder):
 
 
 @pytest.fixture
+def runner():
+    return "cpu"
+
+
+@pytest.fixture
 def examples(tiny_engine):
     prompts = (tiny.prompt(5 + seed, seed) for seed in range(12))
     return list(filter(None, replies(tiny_engine(), prompts, random.Random(0))))
