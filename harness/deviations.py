@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from backends import BackendInfo
 from dataset import Prepared
@@ -113,13 +114,14 @@ def _of_speculation(settings: Settings, info: BackendInfo) -> Iterator[str]:
         then = f" in {benchmark.round}" if benchmark.official else ""
         yield f"speculative decoding is not allowed in {benchmark.name} {settings.scenario}{then}"
         return
+    engines: Any = info.settings.get("endpoints", [info.settings])  # `serve` tells its options.
     if info.speculative_steps != allowed.steps:
         yield f"the number of speculative steps is {info.speculative_steps}, not {allowed.steps}"
-    elif info.name == "local" and info.settings.get("speculative_steps") is None:
+    elif any(engine.get("speculative_steps", allowed.steps) is None for engine in engines):
         yield (
             "the engine drafts fewer tokens in a larger batch, "
             f"which --speculative-steps {allowed.steps} stops"
         )
-    head = info.settings.get("draft_head")
-    if head and Path(str(head)).name != Path(allowed.head).name:
-        yield f"the draft head is {head}, not {allowed.head}"
+    for head in dict.fromkeys(engine.get("draft_head") for engine in engines):
+        if head and Path(str(head)).name != Path(allowed.head).name:
+            yield f"the draft head is {head}, not {allowed.head}"

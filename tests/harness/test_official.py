@@ -2,7 +2,7 @@
 
 import gzip
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
@@ -49,14 +49,18 @@ def save(path, columns):
         frame.to_pickle(path)
 
 
+ADAPTIVE, OWN_HEAD = {"speculative_steps": None}, {"draft_head": "heads/mine"}
+DRAFTS_FEWER = "the engine drafts fewer tokens in a larger batch, which --speculative-steps 3 stops"
+
+
 @dataclass
 class Speculating(ScriptedBackend):
     steps: int = 3
-    head: str | None = None
+    settings: dict = field(default_factory=dict)
 
     async def start(self):
         info = await super().start()
-        return replace(info, speculative_steps=self.steps, settings={"draft_head": self.head})
+        return replace(info, speculative_steps=self.steps, settings=self.settings)
 
 
 @pytest.fixture
@@ -222,11 +226,19 @@ def test_a_performance_run_needs_no_leave_to_run_code(official):
 @pytest.mark.parametrize(
     ("name", "flags", "options", "expected"),
     [
-        ("deepseek-r1", "--scenario Interactive", {}, []),
+        ("deepseek-r1", "--scenario Interactive", {"settings": {"speculative_steps": 3}}, []),
+        ("deepseek-r1", "--scenario Interactive", {"settings": {"endpoints": [{}]}}, []),
+        ("deepseek-r1", "--scenario Interactive", {"settings": ADAPTIVE}, [DRAFTS_FEWER]),
         (
             "deepseek-r1",
             "--scenario Interactive",
-            {"steps": 2, "head": "heads/mine"},
+            {"settings": {"endpoints": [OWN_HEAD, OWN_HEAD | ADAPTIVE]}},
+            [DRAFTS_FEWER, "the draft head is heads/mine, not deepseek-ai/DeepSeek-R1"],
+        ),
+        (
+            "deepseek-r1",
+            "--scenario Interactive",
+            {"steps": 2, "settings": OWN_HEAD},
             [
                 "the number of speculative steps is 2, not 3",
                 "the draft head is heads/mine, not deepseek-ai/DeepSeek-R1",
