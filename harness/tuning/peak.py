@@ -134,8 +134,9 @@ class _Finder:
         result = None
         try:
             result = await time_run(series.session, run)
-            if run.is_aborted or any(text.startswith(LOGGED) for text in result.reasons):
-                raise BackendError(result.reasons[0])
+            logged = [text for text in result.reasons if text.startswith(LOGGED)]
+            if run.is_aborted or logged:
+                raise BackendError((logged or result.reasons)[0])
             # An overloaded server may turn requests away. A dead one says nothing about the rate.
             if run.ledger.failed and (error := await self._refusal()):
                 raise BackendError(f"the backend no longer answers: {error}")

@@ -42,6 +42,7 @@ class Search:
     precision: float
     """It ends once a rate that fails is within this share above a valid one."""
     first_qps: float | None = None
+    """It is tried next, unless the probes so far tell how it does."""
 
     def next_step(self, tried: Sequence[Tried]) -> Step | None:
         tried = [each for each in tried if each[1] != "unfinished"]
@@ -52,8 +53,9 @@ class Search:
             return None
         promising = [qps for qps, outcome in tried if outcome == "promising"]
         short = not valid and not (promising and over) and left > _KEPT_FOR_FULL_RUNS
-        if self.first_qps and not tried:
-            return Step(self.first_qps, short)
+        first = self.first_qps
+        if first and first not in promising and (valid or 0) < first < (over or math.inf):
+            return Step(first, short)
         if short:  # It is there to find a rate that fails.
             higher = [qps for qps in rates if qps > max(promising, default=0)]
             rates, short = higher or rates, bool(higher)

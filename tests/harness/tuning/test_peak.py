@@ -10,6 +10,7 @@ import pytest
 
 from backends import Chunk, RequestError
 from harness import conduct
+from harness.tuning.records import Peak
 from harness.user_conf import read_user_conf
 from tests.harness.scripted import EOS, ScriptedBackend, pause
 
@@ -169,11 +170,28 @@ def test_what_cannot_start_leaves_nothing(tune, words, advice):
     assert advice in outcome.err
 
 
+def test_report_reads_a_search_that_was_killed(command):
+    Path("out").mkdir()
+    Path("out/peak.json").touch()
+    early = command("report", "out")
+    assert (early.status, "nothing has been measured" in early.err) == (2, True)
+
+    what_ran = {"benchmark": "tiny", "scenario": "Server", "backend": "vllm", "model": "m"}
+    found = {"target_qps": 12.5, "tokens_per_s": 99, "run": "probe-1"}
+    Peak(**what_ran, **found, ttft_limit_ms=500, tpot_limit_ms=50, work={}).save(Path("out"))
+    assert command("report", "out").status == 0
+    page = Path("out/report.html").read_text()
+    assert all(words in page for words in ("INTERRUPTED", "Best so far", "12.5"))
+    assert "Peak, requests/s" not in page
+
+
 @pytest.mark.parametrize(("stored", "advice"), [({"format": 2}, "format 2"), ([], "damaged")])
-def test_a_record_that_cannot_be_read_is_left_alone(tune, stored, advice):
+def test_a_record_that_cannot_be_read_is_left_alone(tune, command, stored, advice):
     Path("out").mkdir()
     Path("out/peak.json").write_text(json.dumps(stored))
     outcome, record = tune("find-peak --resume")
 
     assert (outcome.status, record) == (2, stored)
     assert advice in outcome.err
+    report = command("report", "out")
+    assert (report.status, advice in report.err) == (2, True)

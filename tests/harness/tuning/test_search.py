@@ -152,6 +152,14 @@ def test_a_fickle_server_gets_no_more_probes_and_none_whose_outcome_is_known(rng
         assert (valid or 0) < qps < (over or math.inf)
 
 
+@pytest.mark.parametrize(("first", "is_next"), [(7, True), (5, False), (6, False), (20, False)])
+def test_a_resumed_search_takes_a_new_first_rate_if_its_outcome_is_open(first, is_next):
+    tried = [(6, "promising"), (20, "over"), (5, "valid"), (12, "unfinished")]
+    bounds = {"estimate_qps": 12, "lowest_qps": 1, "highest_qps": 100}
+    search = Search(**bounds, most_probes=8, precision=0.05, first_qps=first)
+    assert (search.next_step(tried).qps == first) == is_next
+
+
 def test_a_search_starts_short_and_a_small_budget_goes_to_full_runs():
     assert search_for(10).next_step([]).short
     assert not search_for(10, most_probes=3).next_step([]).short
