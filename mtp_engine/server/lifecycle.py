@@ -56,14 +56,15 @@ async def serve(args: argparse.Namespace) -> int:
             listening = asyncio.create_task(routes.engine.listen())
             stack.callback(listening.cancel)
             await _first(stop, listening)
+            if not routes.engine.failure:
+                _say(f"Draining for up to {args.drain_timeout} s. Another signal ends that.")
+                waits = asyncio.create_task(gate.drain()), asyncio.create_task(signals.get())
+                await _first(*waits, timeout_s=args.drain_timeout)
+                routes.engine.abort(503, "the server shut down before the reply was complete")
             if routes.engine.failure:
                 _say(f"error: {routes.engine.failure}. Restart the server")
                 await stop
                 return 1
-            _say(f"Draining for up to {args.drain_timeout} s. Another signal ends that.")
-            waits = asyncio.create_task(gate.drain()), asyncio.create_task(signals.get())
-            await _first(*waits, timeout_s=args.drain_timeout)
-            routes.engine.abort(503, "the server shut down before the reply was complete")
         loading.cancel()
         return 130 if stop.result() == signal.SIGINT else 0
 
