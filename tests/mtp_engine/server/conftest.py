@@ -1,14 +1,31 @@
 import functools
 import warnings
+from contextlib import ExitStack
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.mtp_engine import tiny
-from tests.mtp_engine.server.serving import MODEL, Server
+from tests.mtp_engine.server.serving import BATCH, KEY, MODEL, QUEUE, SPECULATING, Server
 
-HIDDEN = "--enable-return-hidden-states", "--max-batch-size=8"
+HIDDEN = "--enable-return-hidden-states"
+
+
+class Servers:
+    """A start is dear, so a server lives on until a test takes it to put an end to it."""
+
+    def __init__(self, stack, **recipes):
+        self._stack, self._recipes, self._running = stack, recipes, {}
+
+    def borrow(self, name):
+        if name not in self._running:
+            self._running[name] = self._stack.enter_context(self._recipes[name]())
+        return self._running[name]
+
+    def take(self, name):
+        self.borrow(name)
+        return self._running.pop(name)
 
 
 @pytest.fixture(autouse=True)
@@ -18,15 +35,27 @@ def quiet_completions():
 
 
 @pytest.fixture(scope="package")
-def fast():
-    with Server("--speculative-steps=3", "--delayed-sampling", *HIDDEN) as server:
-        yield server
+def servers(tiny_model):
+    plain = "--speculative-steps=0", "--no-delayed-sampling", f"--max-batch-size={BATCH}"
+    limits = f"--max-batch-size={BATCH}", f"--max-queue-length={QUEUE}", "--drain-timeout=0"
+    long_name = f"{tiny_model}{'/.' * 1500}"
+    with ExitStack() as stack:
+        yield Servers(
+            stack,
+            fast=lambda: Server(*SPECULATING, HIDDEN, api_key=KEY),
+            plain=lambda: Server(*plain, HIDDEN, "--drain-timeout=600", program="harness serve"),
+            tiny=lambda: Server(*limits, "--prompt-lookup", model=long_name, api_key="sesame"),
+        )
 
 
-@pytest.fixture(scope="package")
-def plain():
-    with Server("--speculative-steps=0", "--no-delayed-sampling", *HIDDEN) as server:
-        yield server
+@pytest.fixture(scope="module")
+def fast(servers):
+    return servers.borrow("fast")
+
+
+@pytest.fixture(scope="module")
+def plain(servers):
+    return servers.borrow("plain")
 
 
 @pytest.fixture(scope="package")

@@ -13,6 +13,12 @@ from perf.served import Served, wait_for
 
 ENDLESS = {"prompt": "Go", "max_tokens": 100_000, "ignore_eos": True}
 """For the tiny model, which would need many minutes."""
+LONG = ENDLESS | {"max_tokens": 8000}
+"""The same for the real one."""
+BATCH, QUEUE = 4, 60
+SPECULATING = "--speculative-steps=3", "--delayed-sampling", "--max-batch-size=8"
+KEY = "none"
+"""The one in the manual's example."""
 
 
 def user(text):

@@ -14,18 +14,14 @@ from mtp_engine.server.routes import MAX_BODY_BYTES
 from mtp_engine.server.schema import ChatBody, CompletionBody
 from perf.served import wait_for
 from perf.soak import Soak
-from tests.mtp_engine.server.serving import ENDLESS, Server, user
+from tests.mtp_engine.server.serving import BATCH, ENDLESS, QUEUE, user
 
-BATCH, QUEUE = 4, 60
 ROUTES = {"/v1/completions": {"prompt": "Hi"}, "/v1/chat/completions": {"messages": user("Hi")}}
 
 
 @pytest.fixture(scope="module")
-def shared(tiny_model):
-    flags = f"--max-batch-size={BATCH}", f"--max-queue-length={QUEUE}", "--prompt-lookup"
-    long_name = f"{tiny_model}{'/.' * 1500}"
-    with Server(*flags, model=long_name, api_key="sesame") as server:
-        yield server
+def shared(servers):
+    return servers.borrow("tiny")
 
 
 @pytest.fixture
