@@ -103,7 +103,8 @@ def main() -> None:
             command, read_ttft_ms = make(args, server, Path(tmp))
             cost = run_metered(command, [server], Path(tmp))
             ttft_ms = read_ttft_ms()
-        if len(ttft_ms) != args.requests:
+        # guidellm 0.8.1 can stop reading its own results just before the last one.
+        if not args.requests - (make is guidellm) <= len(ttft_ms) <= args.requests:
             sys.exit(f"{make.__name__} completed {len(ttft_ms)} of {args.requests} requests")
         error = spread((ms - TTFT_MS) / 1000 for ms in ttft_ms)
         assert error
