@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mtp_engine.cpu.buffers import address
+from mtp_engine.cpu.buffers import activations, address
 from mtp_engine.cpu.kernels.dispatch import OP_BYTES, OP_LINEAR, OP_ROWWISE
 from mtp_engine.cpu.kernels.linear import LINEAR, STORE
 from mtp_engine.cpu.kernels.rowwise import ROWWISE
+from mtp_engine.cpu.kernels.tile import INT8
 from mtp_engine.cpu.weights import Matrix
 from mtp_engine.types import Floats
 
@@ -22,6 +23,7 @@ class Program:
         self._operands: list[NDArray[Any]] = []  # the table holds only their addresses
         self.address = address(self._table)
         self.length = 0
+        self._rounded: dict[tuple[int, int], Floats] = {}
 
     def __add__(self, other: "Program") -> "Program":
         both = Program()
@@ -49,6 +51,8 @@ class Program:
     def linear(
         self, rows: Counter, x: Floats, matrix: Matrix, out: Floats, mode: int = STORE
     ) -> None:
+        if matrix.storage == INT8:
+            x = self._round(rows, x, matrix.depth)
         self.append(
             LINEAR,
             kind=OP_LINEAR,
@@ -75,3 +79,12 @@ class Program:
     ) -> None:
         size = x.shape[1]
         self.append(ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, sources=sources)
+
+    def _round(self, rows: Counter, x: Floats, pairs: int) -> Floats:
+        """`x` as an int8 matrix takes it, in a buffer that all inputs of its shape share."""
+        height, size = shape = x.shape
+        if shape not in self._rounded:
+            self._rounded[shape] = activations(height, pairs + 1)
+        out = self._rounded[shape]
+        self.append(ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, pairs=pairs)
+        return out

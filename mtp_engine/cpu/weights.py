@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 
 from mtp_engine.cpu.buffers import Arena, round_up
 from mtp_engine.cpu.kernels.simd import LANES
-from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, INT8, PANEL, PLANES
+from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, GROUP, INT8, PANEL, PLANES
 
 _STORAGE = {
     np.dtype(np.float32): FP32,
     np.dtype(np.float16): FP16,
     np.dtype(bfloat16): BF16,
-    np.dtype(np.int8): INT8,
+    np.dtype(np.int16): INT8,  # two weights in each
 }
 _PANELS_PER_COPY = 64
+_ROWS_PER_ROUNDING = 128
 _PAGE_BYTES = 4096
 """Planes are staggered within this, so that their streams use different cache sets."""
 
@@ -65,13 +66,21 @@ def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -
 
 
 def pack_int8(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
-    """Round each output's weights to 255 levels, which halves what a 16-bit matrix streams."""
-    exact = weight.astype(np.float32)
-    largest = np.abs(exact).max(axis=1)
-    scales = np.where(largest > 0, largest / 127, 1).astype(np.float32)
-    levels = np.rint(exact / scales[:, None]).astype(np.int8)
-    matrix = pack(arena, levels, None if bias is None else bias / scales)
-    return replace(matrix, bias=np.hstack([matrix.bias, _pad(scales, PANEL).reshape(-1, PANEL)]))
+    """Round each group of weights to 255 levels, which halves what a 16-bit matrix streams."""
+    outputs, depth = weight.shape
+    groups = round_up(depth, GROUP) // GROUP
+    levels = np.empty((outputs, groups, GROUP), np.int8)
+    scales = np.zeros((round_up(outputs, PANEL), groups), np.float32)
+    for start in range(0, outputs, _ROWS_PER_ROUNDING):
+        part = slice(start, min(start + _ROWS_PER_ROUNDING, outputs))
+        exact = np.zeros(levels[part].shape, np.float32)
+        exact.reshape(len(exact), -1)[:, :depth] = weight[part]
+        scales[part] = np.abs(exact).max(axis=2).clip(min=1e-30) / 127
+        levels[part] = np.rint(exact / scales[part, :, None])
+    matrix = pack(arena, levels.reshape(outputs, -1).view(np.int16), bias)
+    by_panel = scales.reshape(-1, PANEL, groups).swapaxes(1, 2).reshape(len(matrix.bias), -1)
+    both = arena.take((len(by_panel), (1 + groups) * PANEL), np.float32)
+    return replace(matrix, bias=np.concatenate([matrix.bias, by_panel], axis=1, out=both))
 
 
 def stack(parts: list[NDArray[Any]]) -> NDArray[Any]:

@@ -1,17 +1,26 @@
-"""Operations on one row at a time: RMS norm and copy."""
+"""Operations on one row at a time: RMS norm, copy and rounding to int16."""
 
 from typing import Any
 
 import numpy as np
 
 from mtp_engine.cpu.kernels.memory import FLOAT, Record, floats, integer, kernel, layout
-from mtp_engine.cpu.kernels.simd import LANES, lane_sum, load, splat
+from mtp_engine.cpu.kernels.simd import (
+    LANES,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store_shorts,
+)
 
 ROWWISE = layout(
-    "kind", "rows", "x", "x_stride", "out", "out_stride", "size", "weight", "sources",
+    "kind", "rows", "x", "x_stride", "out", "out_stride", "size", "weight", "sources", "pairs",
     reals=("eps",),
 )  # fmt: skip
-"""Without `weight` a row is copied. With `sources`, output row i comes from row sources[i]."""
+"""With `weight` a row is normed, with `pairs` it is rounded, and otherwise it is copied.
+With `sources`, output row i comes from row sources[i]."""
 
 ROWS_PER_TASK = 8
 
@@ -45,6 +54,23 @@ def copy(source: int, out: int, size: int) -> None:
 
 
 @kernel
+def _round(source: int, out: int, size: int, pairs: int) -> None:
+    """Write a row as int16, followed after `pairs` of them by its scale.
+
+    Whole vectors are read: activations have zeros past their last column.
+    """
+    largest = splat(1e-30)
+    for i in range(0, size, LANES):
+        part = load(source + i * FLOAT)
+        largest = maximum(largest, maximum(part, splat(0.0) - part))
+    scale = lane_max(largest) / np.float32(32767)
+    factor = splat(np.float32(1.0) / scale)
+    for i in range(0, size, LANES):
+        store_shorts(out + 2 * i, load(source + i * FLOAT) * factor)
+    floats(out)[pairs] = scale
+
+
+@kernel
 def run_rowwise(op: Record, task: int) -> None:
     first = task * ROWS_PER_TASK
     for row in range(first, min(first + ROWS_PER_TASK, integer(op.rows, 0))):
@@ -52,5 +78,7 @@ def run_rowwise(op: Record, task: int) -> None:
         out = op.out + row * op.out_stride
         if op.weight:
             rms_norm(source, op.weight, out, op.size, op.eps)
+        elif op.pairs:
+            _round(source, out, op.size, op.pairs)
         else:
             copy(source, out, op.size)

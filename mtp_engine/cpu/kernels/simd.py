@@ -21,12 +21,19 @@ if _FEATURES is None:
 LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
 """One AVX-512 or AVX2 register, or two NEON registers."""
 VECTOR_BYTES = LANES * FLOAT
+_PAIR_FEATURE, _PAIR_INSTRUCTION = {
+    8: ("+avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}[LANES]
 _CONVERTS_HALVES = platform.machine() != "x86_64" or "+f16c" in _FEATURES.split(",")
 
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
+SHORT_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_ROUNDER = FLOATS(1.5 * 2**23)
+"""Adding it leaves the nearest integer in the low bits."""
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -58,12 +65,27 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 
 
 def emit_splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    first = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(first, first, INTS(0))
 
 
 def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+def emit_pair_dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """Multiply `SHORT_PAIRS` and add each pair to `c`. With VNNI, this is one instruction."""
+    if _PAIR_FEATURE in _FEATURES.split(","):
+        total = builder.add(c, call(builder, _PAIR_INSTRUCTION, INTS, a, b))
+        # Empty assembly keeps LLVM from regrouping the additions, and so running out of registers.
+        return builder.asm(ir.FunctionType(INTS, [INTS]), "", "=v,0", [total], side_effect=False)
+
+    def members(pairs: ir.Value, first: int) -> ir.Value:
+        lanes = INTS(list(range(first, 2 * LANES, 2)))
+        return builder.sext(builder.shuffle_vector(pairs, pairs, lanes), INTS)
+
+    even, odd = (builder.mul(members(a, first), members(b, first)) for first in (0, 1))
+    return builder.add(c, builder.add(even, odd))
 
 
 def emit_widen_fp16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
@@ -93,6 +115,13 @@ splat = primitive(vector, types.float32)(emit_splat)
 maximum = primitive(vector, vector, vector)(_larger)
 
 
+@primitive(types.void, types.int64, vector)
+def store_shorts(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    """Store the nearest whole numbers as int16, which must hold them."""
+    rounded = builder.bitcast(builder.fadd(value, _ROUNDER), INTS)
+    builder.store(builder.trunc(rounded, SHORTS), pointer_to(builder, address, SHORTS), align=1)
+
+
 @primitive(types.float32, vector)
 def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return _fold(builder, value, ir.IRBuilder.fadd)
@@ -107,9 +136,8 @@ def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """e^x as 2^n e^r with |r| <= ln(2)/2. Exactly 0 below -60, which keeps denormals away."""
     x = builder.select(builder.fcmp_ordered(">", x, FLOATS(87.0)), FLOATS(87.0), x)
-    rounder = FLOATS(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
-    shifted = emit_fma(builder, x, FLOATS(1 / math.log(2)), rounder)
-    n = builder.fsub(shifted, rounder)
+    shifted = emit_fma(builder, x, FLOATS(1 / math.log(2)), _ROUNDER)
+    n = builder.fsub(shifted, _ROUNDER)
     ln2_head = 355 / 512  # so few bits that n times it is exact
     r = emit_fma(builder, n, FLOATS(-ln2_head), x)
     r = emit_fma(builder, n, FLOATS(ln2_head - math.log(2)), r)

@@ -1,10 +1,11 @@
 """The one matrix product, shared by linear layers and attention.
 
 A tile is up to `TILE_ROWS` rows of float32 times a panel of `PANEL` columns. The sums stay in
-registers and the panel is widened to float32 as it streams past. Every sum runs over the depth in
-order, so a row's result does not depend on which rows share its tile.
+registers and the panel is widened as it streams past. Every sum runs over the depth in order,
+so a row's result does not depend on which rows share its tile.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -17,10 +18,12 @@ from mtp_engine.cpu.kernels.simd import (
     I32,
     INTS,
     LANES,
+    SHORT_PAIRS,
     SHORTS,
     VECTOR_BYTES,
     emit_fma,
     emit_load,
+    emit_pair_dot,
     emit_prefetch,
     emit_splat,
     emit_store,
@@ -34,16 +37,24 @@ TILE_ROWS = 12 if LANES == 16 else 6
 
 FP32, FP16, BF16, INT8 = range(4)
 """How a panel is stored. A bf16 panel has column j and column j + LANES in each 32-bit word.
-An int8 panel has a scale for each column, after its biases and applying to them too."""
-_ELEMENTS = {FP32: FLOATS, FP16: SHORTS, BF16: SHORTS, INT8: ir.VectorType(ir.IntType(8), LANES)}
-_ELEMENT_BYTES = {FP32: 4, FP16: 2, BF16: 2, INT8: 1}
+
+A step of an int8 panel takes two weights of each column, and two int16 of each row. A row's scale
+follows its last step. The scales of the weights follow the panel's biases, group by group."""
+GROUP = 64
+"""Neighbouring int8 weights of one column that share a scale."""
+_BYTE_PAIRS = ir.VectorType(ir.IntType(8), 2 * LANES)
+_ELEMENTS = {FP32: FLOATS, FP16: SHORTS, BF16: SHORTS, INT8: _BYTE_PAIRS}
+_ELEMENT_BYTES = {FP32: 4, FP16: 2, BF16: 2, INT8: 2}
 
 PLANES = 4
 """Step k of a panel lies in plane k % PLANES, at place k // PLANES. With the planes far apart a
 core reads that many streams at once, which gets more from memory than one does."""
 
 _CACHE_LINE = 64
+_SCALES_AHEAD = 8 * PANEL_BYTES
 _I64 = ir.IntType(64)
+_Sums = dict[tuple[int, int], ir.Value]
+"""By row and half of the panel: the variable that holds a vector of sums."""
 
 
 class _Operands(NamedTuple):
@@ -70,7 +81,7 @@ def _at(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, of: ir.Type) ->
 
 
 def _widen(builder: ir.IRBuilder, storage: int, base: ir.Value, offset: ir.Value) -> list[ir.Value]:
-    """One depth step of a panel, as two float32 vectors."""
+    """One depth step of a panel, as two vectors: of float32, or of pairs of int16."""
     if storage == BF16:
         pairs = builder.load(_at(builder, base, offset, INTS), align=1)
         halves = builder.shl(pairs, INTS(16)), builder.and_(pairs, INTS(-(1 << 16)))
@@ -78,58 +89,110 @@ def _widen(builder: ir.IRBuilder, storage: int, base: ir.Value, offset: ir.Value
     first = _at(builder, base, offset, _ELEMENTS[storage])
     loaded = [builder.load(builder.gep(first, [I32(i)]), align=1) for i in range(2)]
     if storage == INT8:
-        return [builder.sitofp(half, FLOATS) for half in loaded]
+        return [builder.sext(half, SHORT_PAIRS) for half in loaded]
     return loaded if storage == FP32 else [emit_widen_fp16(builder, half) for half in loaded]
 
 
-def _emit_tile(builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) -> None:
-    def row_of(base: ir.Value, stride: ir.Value, row: int, half: int = 0) -> ir.Value:
-        offset = builder.add(builder.mul(stride, _I64(row)), _I64(half * VECTOR_BYTES))
-        return builder.add(base, offset)
+def _row_of(builder: ir.IRBuilder, base: ir.Value, stride: ir.Value, row: int) -> ir.Value:
+    return builder.add(base, builder.mul(stride, _I64(row)))
 
-    sums = {(r, h): cgutils.alloca_once(builder, FLOATS) for r in range(rows) for h in range(2)}
-    for (_, half), total in sums.items():
-        builder.store(emit_load(builder, row_of(op.bias, _I64(0), 0, half)), total)
-    inputs = [row_of(op.x, op.x_stride, row) for row in range(rows)]
-    step_bytes = PANEL * _ELEMENT_BYTES[storage]
 
-    def multiply(place: ir.Value, plane: ir.Value) -> None:
+def _half_of(builder: ir.IRBuilder, address: ir.Value, half: int) -> ir.Value:
+    return builder.add(address, _I64(half * VECTOR_BYTES))
+
+
+class _Tile:
+    """Writes the code for one kind of panel and one number of rows."""
+
+    def __init__(self, builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) -> None:
+        self._builder, self._storage, self._op = builder, storage, op
+        self._inputs = [_row_of(builder, op.x, op.x_stride, row) for row in range(rows)]
+        self._places = list(product(range(rows), range(2)))
+
+    def emit(self) -> None:
+        builder, op = self._builder, self._op
+        sums = self._sum_integers() if self._storage == INT8 else self._sum_floats()
+        outputs = {
+            (row, half): _half_of(builder, _row_of(builder, op.out, op.out_stride, row), half)
+            for row, half in self._places
+        }
+        with builder.if_then(builder.icmp_signed("!=", op.accumulate, _I64(0))):
+            for place, total in sums.items():
+                before = emit_load(builder, outputs[place])
+                builder.store(builder.fadd(before, builder.load(total)), total)
+        for place, total in sums.items():
+            emit_store(builder, outputs[place], builder.load(total))
+
+    def _sum_floats(self) -> _Sums:
+        builder, op, sums = self._builder, self._op, self._zeros(FLOATS)
+        for (_, half), total in sums.items():
+            builder.store(emit_load(builder, _half_of(builder, op.bias, half)), total)
+        places = builder.udiv(op.depth, _I64(PLANES))
+        self._stream(_I64(0), places, sums)
+        with cgutils.for_range(builder, builder.urem(op.depth, _I64(PLANES))) as loop:
+            self._step(places, loop.index, sums)
+        return sums
+
+    def _sum_integers(self) -> _Sums:
+        """A group's sums are exact, and too small to overflow."""
+        builder, op, sums = self._builder, self._op, self._zeros(FLOATS)
+        places = _I64(GROUP // 2 // PLANES)
+        with cgutils.for_range(builder, builder.udiv(op.depth, _I64(GROUP // 2))) as group:
+            exact = self._zeros(INTS)
+            self._stream(builder.mul(group.index, places), places, exact)
+            offset = builder.mul(builder.add(group.index, _I64(1)), _I64(PANEL_BYTES))
+            scales = builder.add(op.bias, offset)
+            emit_prefetch(builder, builder.add(scales, _I64(_SCALES_AHEAD)))
+            for (row, half), total in sums.items():
+                scale = emit_load(builder, _half_of(builder, scales, half))
+                part = builder.sitofp(builder.load(exact[row, half]), FLOATS)
+                builder.store(emit_fma(builder, part, scale, builder.load(total)), total)
+        for (row, half), total in sums.items():
+            scale = self._input(row, op.depth, ir.FloatType())
+            bias = emit_load(builder, _half_of(builder, op.bias, half))
+            builder.store(emit_fma(builder, builder.load(total), scale, bias), total)
+        return sums
+
+    def _zeros(self, vector: ir.Type) -> _Sums:
+        sums = {place: cgutils.alloca_once(self._builder, vector) for place in self._places}
+        for total in sums.values():
+            self._builder.store(vector(None), total)
+        return sums
+
+    def _input(self, row: int, step: ir.Value, of: ir.Type) -> ir.Value:
+        builder = self._builder
+        element = _at(builder, self._inputs[row], builder.mul(step, _I64(FLOAT)), of)
+        return emit_splat(builder, builder.load(element))
+
+    def _stream(self, first: ir.Value, count: ir.Value, sums: _Sums) -> None:
+        with cgutils.for_range(self._builder, count) as loop:
+            place = self._builder.add(first, loop.index)
+            for plane in range(PLANES):
+                self._prefetch(place, plane)
+                self._step(place, _I64(plane), sums)
+
+    def _step(self, place: ir.Value, plane: ir.Value, sums: _Sums) -> None:
+        builder, op = self._builder, self._op
         start = builder.add(op.panel, builder.mul(plane, op.plane_stride))
-        weights = _widen(builder, storage, start, builder.mul(place, op.panel_stride))
-        k = builder.add(builder.mul(place, _I64(PLANES)), plane)
-        for row in range(rows):
-            element = _at(builder, inputs[row], builder.mul(k, _I64(FLOAT)), ir.FloatType())
-            x = emit_splat(builder, builder.load(element))
+        weights = _widen(builder, self._storage, start, builder.mul(place, op.panel_stride))
+        step = builder.add(builder.mul(place, _I64(PLANES)), plane)
+        for row in range(len(self._inputs)):
+            x = self._input(row, step, I32 if self._storage == INT8 else ir.FloatType())
             for half, weight in enumerate(weights):
-                total = sums[row, half]
-                builder.store(emit_fma(builder, x, weight, builder.load(total)), total)
+                total = builder.load(sums[row, half])
+                if self._storage == INT8:
+                    total = emit_pair_dot(builder, builder.bitcast(x, SHORT_PAIRS), weight, total)
+                else:
+                    total = emit_fma(builder, x, weight, total)
+                builder.store(total, sums[row, half])
 
-    def prefetch(place: ir.Value, plane: int) -> None:
-        start = row_of(op.ahead, op.plane_stride, plane)
+    def _prefetch(self, place: ir.Value, plane: int) -> None:
+        builder, op = self._builder, self._op
+        start = _row_of(builder, op.ahead, op.plane_stride, plane)
         first = _at(builder, start, builder.mul(place, op.ahead_stride), ir.IntType(8))
-        for offset in range(0, step_bytes, _CACHE_LINE):
+        for offset in range(0, PANEL * _ELEMENT_BYTES[self._storage], _CACHE_LINE):
             line = builder.gep(first, [_I64(offset)])
             emit_prefetch(builder, builder.ptrtoint(line, _I64))
-
-    places = builder.udiv(op.depth, _I64(PLANES))
-    with cgutils.for_range(builder, places) as loop:
-        for plane in range(PLANES):
-            prefetch(loop.index, plane)
-            multiply(loop.index, _I64(plane))
-    with cgutils.for_range(builder, builder.urem(op.depth, _I64(PLANES))) as loop:
-        multiply(places, loop.index)
-
-    if storage == INT8:
-        for (_, half), total in sums.items():
-            scale = emit_load(builder, row_of(op.bias, _I64(PANEL_BYTES), 1, half))
-            builder.store(builder.fmul(scale, builder.load(total)), total)
-    outputs = {place: row_of(op.out, op.out_stride, *place) for place in sums}
-    with builder.if_then(builder.icmp_signed("!=", op.accumulate, _I64(0))):
-        for place, total in sums.items():
-            before = emit_load(builder, outputs[place])
-            builder.store(builder.fadd(before, builder.load(total)), total)
-    for place, total in sums.items():
-        emit_store(builder, outputs[place], builder.load(total))
 
 
 @primitive(types.void, *[types.int64] * (2 + len(_Operands._fields)))
@@ -141,7 +204,7 @@ def _any_tile(builder: ir.IRBuilder, storage: ir.Value, rows: ir.Value, *rest: i
             block = builder.append_basic_block()
             switch.add_case(_I64(kind * TILE_ROWS + count), block)
             builder.position_at_end(block)
-            _emit_tile(builder, kind, count, _Operands(*rest))
+            _Tile(builder, kind, count, _Operands(*rest)).emit()
             builder.branch(done)
     builder.position_at_end(done)
 
