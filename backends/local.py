@@ -21,6 +21,7 @@ class LocalBackend(Child):
         runner: str | None = None,
         device: str | None = None,
         dtype: str | None = None,
+        quantization: str | None = None,
     ) -> None:
         """The options are those of `mtp_engine.EngineConfig`. None leaves one at its default."""
         options = {
@@ -34,6 +35,7 @@ class LocalBackend(Child):
             "runner": runner,
             "device": device,
             "dtype": dtype,
+            "quantization": quantization,
         }
         super().__init__("backends.local_process", "the engine", "lower --max-batch-size")
         self._setup = model, {name: value for name, value in options.items() if value is not None}

@@ -14,6 +14,10 @@ _INSTALL = "Install it with `pip install '.[torch]'`."
 def choose_runner(folder: Path, options: EngineConfig) -> str:
     _refuse_quantized(folder)
     reason = _asks_for_torch(options)
+    if options.quantization == "int8":
+        if reason:
+            raise ValueError(f"--quantization int8 is for the cpu runner. Leave out {reason}.")
+        return "cpu"
     if options.runner == "cpu":
         if reason:
             raise ValueError(f"{reason} needs the torch runner. Leave out --runner cpu.")

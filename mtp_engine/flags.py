@@ -14,11 +14,13 @@ ENGINE_OPTIONS = (
     "runner",
     "device",
     "dtype",
+    "quantization",
 )
 """The fields of `EngineConfig` that have a flag. One that was not given is None."""
 RUNNERS = ("cpu", "torch")
 DEVICES = ("cpu", "cuda", "mps")
 DTYPES = ("float32", "bfloat16", "float16")
+QUANTIZATIONS = ("none", "int8")
 _SHORT_DTYPES = dict(zip(("fp32", "bf16", "fp16"), DTYPES, strict=True))
 
 
@@ -35,6 +37,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         type=lambda text: _SHORT_DTYPES.get(text, text),
         choices=DTYPES,
         help="of the arithmetic (default: float32 on a CPU, and the checkpoint's on a GPU)",
+    )
+    add(
+        "--quantization",
+        choices=QUANTIZATIONS,
+        help="round the weights as they load; int8 is for the cpu runner (default: none)",
     )
     add("--max-batch-size", type=count(1), metavar="N", help="the most requests in one step")
     add(

@@ -99,7 +99,7 @@ def _loader(folder: Path, options: EngineConfig, threads: int) -> Loader:
         return TorchLoader(folder, options, threads)
     from mtp_engine.cpu.loader import CpuLoader
 
-    return CpuLoader(folder, threads)
+    return CpuLoader(folder, options, threads)
 
 
 def _spare_memory(name: str, loader: Loader, at_least: int) -> int:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mtp_engine.flags import DEVICES, DTYPES, RUNNERS
+from mtp_engine.flags import DEVICES, DTYPES, QUANTIZATIONS, RUNNERS
 
 Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -47,6 +47,8 @@ class EngineConfig:
     device: str | None = None
     dtype: str | None = None
     """Of the arithmetic and the cache. By default float32, but the checkpoint's on a GPU."""
+    quantization: str = "none"
+    """With "int8", the cpu runner rounds the weights as they load."""
 
     def __post_init__(self) -> None:
         _require_count("max_batch_size", self.max_batch_size, 1)
@@ -55,7 +57,13 @@ class EngineConfig:
                 _require_count(name, getattr(self, name), 1)
         if self.speculative_steps is not None:
             _require_count("speculative_steps", self.speculative_steps, 0)
-        for name, known in {"runner": RUNNERS, "device": DEVICES, "dtype": DTYPES}.items():
+        choices = {
+            "runner": RUNNERS,
+            "device": DEVICES,
+            "dtype": DTYPES,
+            "quantization": QUANTIZATIONS,
+        }
+        for name, known in choices.items():
             if (value := getattr(self, name)) not in (None, *known):
                 raise ValueError(f"{name} must be one of {', '.join(known)}, not {value!r}")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from mtp_engine import Completion, Engine, EngineConfig
-from perf.workload import BENCHMARK, GREEDY, Job, Timing
+from perf.workload import BENCHMARK, Job, Timing
 
 
 class Soloist(Protocol):
@@ -30,13 +30,13 @@ class Ours:
 
     def __init__(self, name: str, **options: Any) -> None:
         self.name = name
-        self.engine = Engine(BENCHMARK.model, EngineConfig(**options))
+        self.engine = Engine(BENCHMARK.model, EngineConfig(runner="cpu", **options))
         self.engine.warm_up()
         self.ends: list[Completion] = []
 
     def alone(self, job: Job) -> Timing:
         started, first = time.perf_counter(), None
-        self.engine.submit(job.prompt, GREEDY)
+        self.engine.submit(job.prompt, job.params)
         while self.engine.busy:
             if self._step():
                 first = first or time.perf_counter()
@@ -46,7 +46,7 @@ class Ours:
 
     def together(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            self.engine.submit(job.prompt, GREEDY)
+            self.engine.submit(job.prompt, job.params)
         while self.engine.busy:
             self._step()
 

@@ -4,6 +4,7 @@ import argparse
 from contextlib import ExitStack
 
 from mtp_engine.checkpoint import Tensors, locate
+from mtp_engine.cpu.kernels.tile import GROUP
 from perf import race
 from perf.bandwidth import MemoryLimit
 from perf.contestants import Ours, Transformers
@@ -12,6 +13,8 @@ from perf.workload import BENCHMARK, Job, load_prompts, make_jobs
 
 def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None:
     weights = Tensors.open(locate(BENCHMARK.model)).file_bytes()
+    if args.quantization == "int8":  # from 16 bits, with a float32 scale for each group
+        weights = weights // 2 * (GROUP + 4) // GROUP
     with ExitStack() as stack:
         peers = race.llama_variants(args, jobs, [1], stack)
         peers += [Transformers(dtype, 1, args.threads) for dtype in args.dtypes]
@@ -51,8 +54,8 @@ def main() -> None:
     )
     args = parser.parse_args()
     prompts = load_prompts(args.dataset, args.prompt_column, max(args.single, args.offline))
-    jobs = make_jobs(prompts, threads=args.threads)
-    ours = Ours("ours", threads=args.threads, speculative_steps=0)
+    jobs = make_jobs(prompts, **race.engine_options(args))
+    ours = Ours("ours", **race.engine_options(args), speculative_steps=0)
     if args.single:
         single_stream(args, ours, jobs[: args.single])
     if args.offline:

@@ -8,25 +8,38 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from harness.system import describe_system
 from mtp_engine import host
+from mtp_engine.flags import QUANTIZATIONS
 from perf.contestants import Contestant, Soloist, llama_server
 from perf.workload import BENCHMARK, Job, SingleStream
 
 
-def common_flags(description: str | None) -> argparse.ArgumentParser:
+def peer_flags(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--llama-server", type=Path, metavar="PROGRAM", help="built for this CPU")
-    add("--gguf", type=Path, nargs="+", default=[], help="the model in each 16-bit type to try")
+    add("--gguf", type=Path, nargs="+", default=[], help="the model in each type to try")
+    add("--quantization", choices=QUANTIZATIONS, default="none", help="of our engine")
     add("--dataset", default=BENCHMARK.dataset, metavar="FILE")
     add("--prompt-column", metavar="NAME")
     add("--threads", type=int, default=host.usable_cores())
+    return parser
+
+
+def common_flags(description: str | None) -> argparse.ArgumentParser:
+    parser = peer_flags(description)
+    add = parser.add_argument
     add("--single", type=int, default=12, metavar="N", help="prompts served alone; 0 skips it")
     add("--offline", type=int, default=96, metavar="N", help="prompts served at once; 0 skips it")
     add("--rounds", type=int, default=1, metavar="N", help="Offline passes, for their median")
     return parser
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"threads": args.threads, "quantization": args.quantization}
 
 
 def llama_variants(
@@ -46,7 +59,7 @@ def llama_variants(
 
 def warm_up(contestants: Iterable[Soloist], job: Job) -> None:
     for contestant in contestants:
-        contestant.alone(Job(job.prompt[:8], 4))
+        contestant.alone(Job(job.prompt[:8], 4, is_forced=True))
 
 
 def race_alone(contestants: Sequence[Soloist], jobs: Sequence[Job]) -> dict[str, SingleStream]:
@@ -62,7 +75,8 @@ def race_together(
     """Output tokens a second."""
     warm_up(contestants, jobs[0])
     rates: dict[str, list[float]] = {contestant.name: [] for contestant in contestants}
-    for contestant in [*contestants] * rounds:
+    orders = ([*contestants][:: -1 if turn % 2 else 1] for turn in range(rounds))
+    for contestant in itertools.chain(*orders):
         started = time.perf_counter()
         contestant.together(jobs)
         rate = sum(job.new_tokens for job in jobs) / (time.perf_counter() - started)

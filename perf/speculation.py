@@ -21,7 +21,7 @@ def contestants(args: argparse.Namespace, steps: int | None, name: str) -> list[
     return [
         Ours(
             f"{label}{', delayed sampling' if delayed else ''}",
-            threads=args.threads,
+            **race.engine_options(args),
             draft_head=args.draft_head,
             speculative_steps=drafts,
             delayed_sampling=delayed,
@@ -33,6 +33,9 @@ def contestants(args: argparse.Namespace, steps: int | None, name: str) -> list[
 
 def single_stream(args: argparse.Namespace, jobs: list[Job]) -> None:
     ours = contestants(args, args.steps, f"K = {args.steps}")
+    if args.head_alone:
+        head = {"draft_head": args.draft_head, "speculative_steps": args.steps}
+        ours.insert(1, Ours("head alone", **race.engine_options(args), **head, prompt_lookup=False))
     with ExitStack() as stack:
         results = race.race_alone([*ours, *race.llama_variants(args, jobs, [1], stack)], jobs)
     best = results[ours[0].name]
@@ -67,9 +70,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, metavar="K")
     parser.add_argument("--draft-head", metavar="DIR")
     parser.add_argument("--delayed", action="store_true", help="also with delayed sampling")
+    parser.add_argument("--head-alone", action="store_true", help="also without prompt lookup")
     args = parser.parse_args()
     prompts = load_prompts(args.dataset, args.prompt_column, max(args.single, args.offline))
-    jobs = make_jobs(prompts, threads=args.threads)
+    jobs = make_jobs(prompts, **race.engine_options(args))
     if args.single:
         single_stream(args, jobs[: args.single])
     if args.offline:

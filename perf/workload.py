@@ -17,6 +17,13 @@ class Job(NamedTuple):
     prompt: list[int]
     new_tokens: int
     """The length of our greedy reply. A peer that rounds its way to another does as many."""
+    is_forced: bool = False
+    """The length is not the reply's own, and we too go past its end."""
+
+    @property
+    def params(self) -> SamplingParams:
+        forced = SamplingParams(max_new_tokens=self.new_tokens, ignore_eos=True)
+        return forced if self.is_forced else GREEDY
 
 
 class Timing(NamedTuple):
@@ -57,6 +64,6 @@ def load_prompts(dataset: str, column: str | None, count: int) -> list[list[int]
 
 
 def make_jobs(prompts: list[list[int]], **options: Any) -> list[Job]:
-    with Engine(BENCHMARK.model, EngineConfig(**options)) as engine:
+    with Engine(BENCHMARK.model, EngineConfig(runner="cpu", **options)) as engine:
         ends = engine.generate(prompts, GREEDY)
     return [Job(prompt, len(end.token_ids)) for prompt, end in zip(prompts, ends, strict=True)]

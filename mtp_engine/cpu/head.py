@@ -111,7 +111,7 @@ class CpuHead:
         if "shared_head.head.weight" in tensors:
             lm_head = pack(space.arena, tensors.read("shared_head.head.weight", self._tokens, size))
         elif self._vocabulary is not None:
-            lm_head = space.pack(lm_head.rows(self._vocabulary))
+            lm_head = space.pack(lm_head.rows(self._vocabulary)[:, :size])
         norm = tensors.vector("shared_head.norm.weight", size)
         self._finish(leave, norm, lm_head, chain_normed=True)
 

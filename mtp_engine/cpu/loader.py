@@ -9,6 +9,7 @@ from mtp_engine.cpu.runner import CpuRunner
 from mtp_engine.heads import HeadCheckpoint
 from mtp_engine.model_config import Outline, read_model_config
 from mtp_engine.runner import Capacity, Traits
+from mtp_engine.types import EngineConfig
 from mtp_engine.work import Worker
 
 
@@ -23,8 +24,8 @@ class CpuLoader:
         cache_share=0.5,
     )
 
-    def __init__(self, folder: Path, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, folder: Path, options: EngineConfig, threads: int) -> None:
+        self._threads, self._int8 = threads, options.quantization == "int8"
         self._model = read_model_config(folder)
         self.weight_bytes = 2 * self._model.least_parameters
         self.free_memory = host.free_memory()
@@ -40,5 +41,7 @@ class CpuLoader:
         return page_bytes + (CpuRunner.page_bytes(head.config, 1) if head else 0)
 
     def start(self, capacity: Capacity, seats: int, look_up: bool) -> tuple[CpuRunner, Worker]:
-        runner = CpuRunner(self._model, self._tensors, self._head, capacity, self._threads)
+        runner = CpuRunner(
+            self._model, self._tensors, self._head, capacity, self._threads, self._int8
+        )
         return runner, partial(worker.launch, runner, look_up=look_up)

@@ -35,16 +35,17 @@ class CpuRunner:
         head: HeadCheckpoint | None,
         capacity: Capacity,
         threads: int,
+        int8: bool,
     ) -> None:
         self.capacity = capacity
         self._batch = batch = Batch(capacity)
-        self._space = space = Workspace(config, capacity, batch)
+        self._space = space = Workspace(config, capacity, batch, int8)
         self._program = program = Program()
         size = config.hidden_size
 
         embedding, output = read_tables(config, tensors)
         self._embedding = pack(space.arena, embedding)
-        lm_head = self._embedding if output is embedding else pack(space.arena, output)
+        lm_head = self._embedding if output is embedding and not int8 else space.pack(output)
         del embedding, output
         self._hidden = activations(capacity.rows, size)
         self._logits = activations(capacity.outputs, config.vocab_size)

@@ -35,9 +35,16 @@ class Matrix:
     """Where in its panel each of PANEL neighbouring outputs is stored."""
 
     def rows(self, indices: NDArray[np.int64]) -> NDArray[Any]:
-        """Rows of the original matrix: this is how an embedding is looked up."""
+        """Rows of the original matrix: this is how an embedding is looked up.
+
+        Those of an int8 matrix are padded with zeros to whole groups.
+        """
         by_plane = self.panels[:, indices // PANEL, :, self.slots[indices % PANEL]]
-        return by_plane.swapaxes(1, 2).reshape(len(indices), -1)[:, : self.depth]
+        rows = by_plane.swapaxes(1, 2).reshape(len(indices), -1)[:, : self.depth]
+        if self.storage != INT8:
+            return rows
+        scales = self.bias.reshape(len(self.bias), -1, PANEL)[indices // PANEL, 1:, indices % PANEL]
+        return np.ascontiguousarray(rows).view(np.int8) * scales.repeat(GROUP, axis=1)
 
 
 def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:

@@ -6,6 +6,7 @@ import torch
 
 from mtp_engine import SamplingParams
 from mtp_engine.checkpoint import Tensors
+from mtp_engine.cpu.kernels.tile import GROUP
 from mtp_engine.heads import fingerprint, read_head
 from mtp_engine.model_config import read_model_config
 from mtp_engine.runner import Span
@@ -47,7 +48,7 @@ def test_the_engine_runs_the_layer_as_training_unrolls_it(target, examples, tiny
         parameter.copy_(parameter.bfloat16())
     for matrix in layer.matrices.values():  # values that the engine's int8 holds exactly
         matrix.mul_(256).round_().clamp_(-127, 127)
-        matrix[:, 0] = -127
+        matrix[:, ::GROUP] = -127
         matrix.div_(2 ** torch.randint(8, 10, (len(matrix), 1)))
 
     def follow_row_4(step, rows, states):
@@ -62,7 +63,7 @@ def test_the_engine_runs_the_layer_as_training_unrolls_it(target, examples, tiny
     states, pages = batch.states[0][batch.present[0]][:rows].numpy(), [0, 1, 2]
     _, state = head.draft([Span(tokens[1 : rows + 1], 0, pages, 1)], states)
     for position, expected in enumerate(unrolled, start=rows):
-        np.testing.assert_allclose(state[0], expected, atol=2e-4)
+        np.testing.assert_allclose(state[0], expected, atol=2e-3)  # inputs are int16
         logits = (distiller._lm_head @ expected).numpy()
         np.testing.assert_allclose(head.logits[0], logits, atol=0.05 * logits.std())
         _, state = head.chain([Span([tokens[position + 1]], position, pages, 1)], state.copy())

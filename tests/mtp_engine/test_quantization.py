@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+
+from mtp_engine import Engine, EngineConfig, SamplingParams
+from mtp_engine.cpu.buffers import Arena, activations
+from mtp_engine.cpu.program import Program
+from mtp_engine.cpu.team import Team
+from mtp_engine.cpu.weights import pack_int8
+from tests.mtp_engine import tiny
+
+
+def multiply(x, matrix, outputs):
+    inputs, out, program = activations(*x.shape), activations(len(x), outputs), Program()
+    inputs[:] = x
+    program.linear(np.array([len(x)]), inputs, matrix, out)
+    Team(threads=1, scratch_floats=1).run(program)
+    return out
+
+
+@pytest.mark.parametrize(("outputs", "depth"), [(5, 3), (32, 64), (150, 201)])
+def test_a_product_is_that_of_the_rounded_weights(outputs, depth):
+    random = np.random.default_rng(0)
+    weight = random.normal(size=(outputs, depth)) * random.lognormal(size=depth)
+    bias, x = random.normal(size=outputs), random.normal(size=(27, depth))
+    weight[0], x[0], x[1] = 0, 0, 1e6 * x[1]
+    matrix = pack_int8(Arena(), weight, bias)
+
+    rounded = matrix.rows(np.arange(outputs))[:, :depth]
+    assert (np.abs(rounded - weight).max(axis=1) <= np.abs(weight).max(axis=1) / 253).all()
+    error = np.abs(multiply(x, matrix, outputs) - (x @ rounded.T + bias))
+    half_a_level = np.abs(x).max(axis=1, keepdims=True) / 65000
+    assert (error <= half_a_level * np.abs(rounded).sum(axis=1) + 1e-5).all()
+
+
+def test_the_largest_values_do_not_overflow():
+    matrix = pack_int8(Arena(), np.ones((1, 16384)))
+    x = np.repeat([[1.0], [-1.0]], 16384, axis=1)
+    np.testing.assert_allclose(multiply(x, matrix, 1), [[16384], [-16384]], rtol=1e-4)
+
+
+def generate(folder, params, **options):
+    with Engine(str(folder / "model"), EngineConfig(quantization="int8", **options)) as engine:
+        return engine.generate([tiny.prompt(3 + 7 * seed, seed) for seed in range(9)], params)
+
+
+def test_states_are_close_to_transformers(tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    end = generate(tmp_path, SamplingParams(max_new_tokens=1, return_hidden_states=True))[-1]
+    exact = model.model(torch.tensor([tiny.prompt(59, 8)])).last_hidden_state[0].numpy()
+    assert 1e-4 < np.linalg.norm(end.hidden_states - exact) / np.linalg.norm(exact) < 0.05
+
+
+def test_nothing_depends_on_the_batch_or_on_speculation(tiny_folder):
+    params = SamplingParams(max_new_tokens=20, return_hidden_states=True)
+    alone = generate(tiny_folder, params, max_batch_size=1, threads=1)
+    head = str(tiny_folder / "head")
+    together = generate(tiny_folder, params, draft_head=head, speculative_steps=3, prefill_chunk=13)
+    for one, other in zip(alone, together, strict=True):
+        assert one.token_ids == other.token_ids
+        np.testing.assert_array_equal(one.hidden_states, other.hidden_states)
+
+
+def test_the_torch_runner_refuses_it(tiny_folder):
+    with pytest.raises(ValueError, match=r"int8 is for the cpu runner\. Leave out --runner torch"):
+        generate(tiny_folder, SamplingParams(), runner="torch")
