@@ -84,6 +84,7 @@ def describe_work(settings: Settings, info: BackendInfo, workload: Workload) -> 
         "max new tokens": settings.data.max_new_tokens,
         "extra body": info.settings.get("extra_body"),
         "dtype": info.settings.get("dtype"),
+        "quantization": info.settings.get("quantization"),
         "hash of prompts and sampling": digest.hexdigest(),
     }
 

@@ -93,9 +93,10 @@ if {target == "16 lanes"}:
     numba.config.CPU_FEATURES = actual
     assert LANES == 16
 from mtp_engine import Engine, EngineConfig, SamplingParams
-engine = Engine(sys.argv[1], EngineConfig(runner="cpu"))
+configs = [EngineConfig(runner="cpu", quantization=each) for each in ("none", "int8")]
+engines = [Engine(sys.argv[1], config) for config in configs]
 params = SamplingParams(max_new_tokens=1, return_hidden_states=True)
-numpy.save(sys.argv[2], engine.generate([{tokens}], params)[0].hidden_states)
+numpy.save(sys.argv[2], [e.generate([{tokens}], params)[0].hidden_states for e in engines])
 """
     settings = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     if target == "generic CPU":
@@ -103,7 +104,9 @@ numpy.save(sys.argv[2], engine.generate([{tokens}], params)[0].hidden_states)
     command = [sys.executable, "-c", program, tmp_path, tmp_path / "states.npy"]
     subprocess.run(command, env=os.environ | settings, check=True, timeout=300)
     expected = model.model(torch.tensor([tokens])).last_hidden_state[0].numpy()
-    np.testing.assert_allclose(np.load(tmp_path / "states.npy"), expected, atol=2e-4)
+    exact, rounded = np.load(tmp_path / "states.npy")
+    np.testing.assert_allclose(exact, expected, atol=2e-4)
+    assert np.linalg.norm(rounded - expected) < 0.05 * np.linalg.norm(expected)
 
 
 def edit_config(folder, **changes):

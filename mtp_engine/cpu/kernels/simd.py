@@ -74,7 +74,7 @@ def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir
 
 
 def emit_pair_dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    """Multiply `SHORT_PAIRS` and add each pair to `c`. With VNNI, this is one instruction."""
+    """Multiply `SHORT_PAIRS` and add each pair to `c`. With VNNI, LLVM may fuse the two."""
     if _PAIR_FEATURE in _FEATURES.split(","):
         total = builder.add(c, call(builder, _PAIR_INSTRUCTION, INTS, a, b))
         # Empty assembly keeps LLVM from regrouping the additions, and so running out of registers.
