@@ -1,6 +1,8 @@
 """Faults that users of benchmark harnesses have met, each tried on a whole run over HTTP."""
 
+import itertools
 import json
+import math
 import time
 from pathlib import Path
 
@@ -26,10 +28,11 @@ def ending(tokens, **fields):
 
 
 def timed_chat(*schedule):
-    """A server that sends each event so many milliseconds after the request."""
+    """Sends each event so many milliseconds after the request. The warm-up need not wait."""
+    starts = itertools.chain([-math.inf], iter(time.monotonic, None))
 
     def answer(_):
-        start = time.monotonic()
+        start = next(starts)
         yield f"HTTP/1.1 200 OK\r\n{EVENTS}transfer-encoding: chunked\r\n\r\n".encode()
         for at_ms, event in schedule:
             time.sleep(max(0, start + at_ms / 1000 - time.monotonic()))
