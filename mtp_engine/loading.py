@@ -105,10 +105,11 @@ def _loader(folder: Path, options: EngineConfig, threads: int) -> Loader:
 def _spare_memory(name: str, loader: Loader, at_least: int) -> int:
     spare = loader.free_memory - loader.weight_bytes
     if spare < at_least:
+        elsewhere = "" if loader.traits.device == "cpu" else ", or --device cpu"
         raise ModelError(
             f"{name} takes {loader.weight_bytes / _GIB:,.1f} GiB or more, and "
             f"{loader.free_memory / _GIB:,.1f} GiB of memory is free on the {loader.traits.device} "
-            f"device. Use a smaller model. {RECIPES}"
+            f"device. Use a smaller model{elsewhere}. {RECIPES}"
         )
     return spare
 

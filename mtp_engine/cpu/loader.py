@@ -5,6 +5,8 @@ from pathlib import Path
 
 from mtp_engine import host, worker
 from mtp_engine.checkpoint import Tensors
+from mtp_engine.cpu.kernels.memory import FLOAT
+from mtp_engine.cpu.kernels.tile import GROUP
 from mtp_engine.cpu.runner import CpuRunner
 from mtp_engine.heads import HeadCheckpoint
 from mtp_engine.model_config import Outline, read_model_config
@@ -27,8 +29,17 @@ class CpuLoader:
     def __init__(self, folder: Path, options: EngineConfig, threads: int) -> None:
         self._threads, self._int8 = threads, options.quantization == "int8"
         self._model = read_model_config(folder)
-        self.weight_bytes = 2 * self._model.least_parameters
+        self.weight_bytes = self._loaded_bytes(2 * self._model.least_parameters)
         self.free_memory = host.free_memory()
+
+    def _loaded_bytes(self, stored: int) -> int:
+        """In int8 only the embedding stays as stored, and a tied output layer is a copy."""
+        if not self._int8:
+            return stored
+        model = self._model
+        table = model.vocab_size * model.hidden_size
+        rounded = model.least_parameters - (0 if model.tied_embeddings else table)
+        return rounded + rounded * FLOAT // GROUP + stored * table // model.least_parameters
 
     def outline(self, folder: Path) -> Outline:
         self._model = read_model_config(folder)
@@ -36,7 +47,7 @@ class CpuLoader:
 
     def load(self, tensors: Tensors, head: HeadCheckpoint | None) -> int:
         self._tensors, self._head = tensors, head
-        self.weight_bytes = tensors.file_bytes()
+        self.weight_bytes = self._loaded_bytes(tensors.file_bytes())
         page_bytes = CpuRunner.page_bytes(self._model, self._model.layers)
         return page_bytes + (CpuRunner.page_bytes(head.config, 1) if head else 0)
 

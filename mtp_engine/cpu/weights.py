@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from mtp_engine.cpu.buffers import Arena, round_up
 from mtp_engine.cpu.kernels.simd import LANES
 from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, GROUP, INT8, PANEL, PLANES
+from mtp_engine.types import ModelError
 
 _STORAGE = {
     np.dtype(np.float32): FP32,
@@ -83,6 +84,8 @@ def pack_int8(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = No
         exact = np.zeros(levels[part].shape, np.float32)
         exact.reshape(len(exact), -1)[:, :depth] = weight[part]
         scales[part] = np.abs(exact).max(axis=2).clip(min=1e-30) / 127
+        if not np.isfinite(scales[part]).all():  # no logit would show it: int16 has no NaN
+            raise ModelError("a weight is not finite: the checkpoint is damaged. Get it again.")
         levels[part] = np.rint(exact / scales[part, :, None])
     matrix = pack(arena, levels.reshape(outputs, -1).view(np.int16), bias)
     by_panel = scales.reshape(-1, PANEL, groups).swapaxes(1, 2).reshape(len(matrix.bias), -1)

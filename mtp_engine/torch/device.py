@@ -11,6 +11,8 @@ from torch import Tensor
 from mtp_engine import host
 
 Arrays = dict[str, NDArray[Any]]
+_STEP_BYTES = 2 << 30
+"""Sorting 256 rows of 150,000 logits, to sample from them, takes about this much."""
 
 
 def best_device() -> str:
@@ -27,6 +29,16 @@ def open_device(name: str) -> "Device":
             f"torch {torch.__version__} finds no {name} device. "
             "Install a build of torch that supports it, or use --device cpu."
         )
+    try:
+        torch.ones(1, device=name).tolist()
+    except RuntimeError as error:  # a GPU that is full or busy, or too old for this torch
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ValueError(
+            f"torch {torch.__version__} cannot use the {name} device ({reason}). "
+            "Free it, install a build of torch that supports it, or use --device cpu."
+        ) from error
+    if name == "cuda":  # cuDNN builds a plan for each new shape, and most steps have one
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return Device(name)
 
 
@@ -43,6 +55,12 @@ class Device:
             allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
             return min(allowed, host.free_memory())
         return host.free_memory()
+
+    def cache_share(self, spare: int) -> float:
+        """Of the bytes that the weights leave free. A step's own tensors must fit in the rest."""
+        if self.name != "cuda":
+            return 0.5
+        return min(max(1 - _STEP_BYTES / max(spare, 1), 0.5), 0.8)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """On the CPU they take up memory only where they are written."""

@@ -43,8 +43,10 @@ class Batch:
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """[span, 1, row, key], to be added to the scores."""
         if window not in self._masks:
-            ages = self._positions - torch.arange(self._keys, device=self.pages.device)
-            hidden = ages < 0 if window is None else (ages < 0) | (ages >= window)
+            keys = torch.arange(self._keys, device=self.pages.device)
+            hidden = keys > self._positions  # their difference would take 8 bytes for each score
+            if window is not None:
+                hidden |= keys <= self._positions - window
             zeros = torch.zeros_like(hidden, dtype=dtype)
             self._masks[window] = zeros.masked_fill_(hidden, -torch.inf)
         return self._masks[window].to(dtype)

@@ -39,7 +39,7 @@ class TorchLoader:
             page_size=PAGE_SIZE,
             prefill_chunk=512 if on_cpu else 2048,
             delayed_sampling=not on_cpu,
-            cache_share=0.8 if self._device.name == "cuda" else 0.5,
+            cache_share=self._device.cache_share(self.free_memory - self.weight_bytes),
         )
 
     def outline(self, folder: Path) -> Outline:

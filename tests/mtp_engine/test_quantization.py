@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mtp_engine import Engine, EngineConfig, SamplingParams
+from mtp_engine import Engine, EngineConfig, ModelError, SamplingParams, host
 from mtp_engine.cpu.buffers import Arena, activations
 from mtp_engine.cpu.program import Program
 from mtp_engine.cpu.team import Team
@@ -37,6 +37,21 @@ def test_the_largest_values_do_not_overflow():
     matrix = pack_int8(Arena(), np.ones((1, 16384)))
     x = np.repeat([[1.0], [-1.0]], 16384, axis=1)
     np.testing.assert_allclose(multiply(x, matrix, 1), [[16384], [-16384]], rtol=1e-4)
+
+
+@pytest.mark.parametrize("damage", [np.nan, np.inf])
+def test_rounding_does_not_hide_a_damaged_weight(damage):
+    with pytest.raises(ModelError, match="damaged"):
+        pack_int8(Arena(), np.array([[1.0, damage]]))
+
+
+def test_a_model_that_fits_only_in_int8_is_not_refused(tiny_folder, monkeypatch):
+    model = tiny_folder / "model"
+    monkeypatch.setattr(host, "free_memory", lambda: (model / "model.safetensors").stat().st_size)
+    with pytest.raises(ModelError, match="GiB or more"):
+        Engine(str(model), EngineConfig(runner="cpu", threads=1))
+    with Engine(str(model), EngineConfig(quantization="int8", threads=1)) as engine:
+        assert engine.generate([[5]], SamplingParams(max_new_tokens=1))[0].token_ids
 
 
 def generate(folder, params, **options):

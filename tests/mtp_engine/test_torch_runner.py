@@ -187,7 +187,39 @@ def test_the_cache_is_sized_from_free_memory_and_holds_latents(deepseek, open_en
     monkeypatch.setattr(Device, "free_memory", lambda self: weights + 10 * page)
     engine = open_engine(folder, speculative_steps=0)
     assert engine.context_length == engine.config.cache_tokens
-    assert engine.config.cache_tokens == 16 * (8 if tiny.DEVICE == "cuda" else 5)
+    assert engine.config.cache_tokens == 16 * 5
+
+
+@pytest.mark.parametrize(("spare", "left"), [(60, 12), (5, 2), (1, 0.5)])
+def test_a_gpu_that_is_nearly_full_keeps_room_for_a_step(spare, left):
+    assert spare * (1 - Device("cuda").cache_share(spare * 2**30)) == pytest.approx(left)
+
+
+@pytest.fixture
+def pretend_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    monkeypatch.setattr(torch, "ones", lambda *size, device=None: torch.empty(*size).fill_(1))
+    torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def test_attention_does_not_go_to_cudnn(pretend_cuda):
+    loader.open_device("cuda")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_gpu_that_is_too_small_or_busy_is_refused_with_the_way_back(
+    pretend_cuda, tiny_engine, monkeypatch
+):
+    def busy(*size, device):
+        raise RuntimeError("CUDA error: all CUDA-capable devices are busy\nCompile with ...")
+
+    monkeypatch.setattr(Device, "free_memory", lambda self: 1000)
+    with pytest.raises(ModelError, match="smaller model, or --device cpu"):
+        tiny_engine(device="cuda")
+    monkeypatch.setattr(torch, "ones", busy)
+    with pytest.raises(ValueError, match=r"are busy\)\. Free it, .* --device cpu"):
+        tiny_engine(device="cuda")
 
 
 @pytest.mark.parametrize(
