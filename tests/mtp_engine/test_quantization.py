@@ -54,6 +54,13 @@ def test_a_model_that_fits_only_in_int8_is_not_refused(tiny_folder, monkeypatch)
         assert engine.generate([[5]], SamplingParams(max_new_tokens=1))[0].token_ids
 
 
+def test_an_input_that_is_not_finite_spoils_its_row_alone():
+    x = np.ones((3, 100))
+    x[0, 3], x[1, 3] = np.nan, np.inf
+    out = multiply(x, pack_int8(Arena(), np.ones((1, 100))), 1)
+    assert np.isfinite(out[:, 0]).tolist() == [False, False, True]
+
+
 def generate(folder, params, **options):
     with Engine(str(folder / "model"), EngineConfig(quantization="int8", **options)) as engine:
         return engine.generate([tiny.prompt(3 + 7 * seed, seed) for seed in range(9)], params)

@@ -59,11 +59,12 @@ def _round(source: int, out: int, size: int, pairs: int) -> None:
 
     Whole vectors are read: activations have zeros past their last column.
     """
-    largest = splat(1e-30)
+    largest, spoiled = splat(1e-30), splat(0.0)
     for i in range(0, size, LANES):
         part = load(source + i * FLOAT)
         largest = maximum(largest, maximum(part, splat(0.0) - part))
-    scale = lane_max(largest) / np.float32(32767)
+        spoiled = spoiled + part * splat(0.0)  # a NaN must reach the output, as it does in floats
+    scale = lane_max(largest) / np.float32(32767) + lane_sum(spoiled)
     factor = splat(np.float32(1.0) / scale)
     for i in range(0, size, LANES):
         store_shorts(out + 2 * i, load(source + i * FLOAT) * factor)
