@@ -15,13 +15,14 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     for gguf, quantization in ((given.gguf, "none"), (given.gguf_q8, "int8")):
         llama = ["--quantization", quantization, "--llama-server", given.llama_server]
         llama += ["--gguf", *(gguf or [None])]
-        yield "engine", [*llama, "--single=6", "--offline=48", "--slots=16", "--dtypes"]
+        yield "engine", [*llama, "--single=6", "--offline=32", "--slots=16", "--dtypes"]
         yield "context", llama
         for prompts in given.prompts or [None]:
             yield "speculation", [*llama, "--dataset", prompts, "--single=16", "--offline=0"]
     for prompts in given.prompts or [None]:
         yield "acceptance", ["--dataset", prompts]
-    yield "speculation", ["--single=6", "--offline=32", "--rounds=4", "--delayed"]
+    yield "speculation", ["--single=6", "--offline=0", "--delayed"]
+    yield "speculation", ["--single=0", "--offline=32", "--rounds=4"]
     yield "torch_runner", []
     yield "serve", []
     yield "soak", []

@@ -40,7 +40,10 @@ def test_speculation_is_reported_and_changes_no_reply(command, tmp_path):
     assert f"{figures['tokens_per_step']:.2f} tokens per step" in drafted.out
     assert drafted.result["settings"]["backend"]["delayed_sampling"] is True
     added = set(drafted.result["deviations"]) - set(plain.result["deviations"])
-    assert added == {"speculative decoding with a self-trained draft head"}
+    assert added == {
+        "speculative decoding with a self-trained draft head",
+        "some drafts are copied from earlier text (prompt lookup)",
+    }
 
 
 @pytest.fixture
