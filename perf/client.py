@@ -40,9 +40,19 @@ def ours(args: argparse.Namespace, server: Server, folder: Path) -> Contestant:
     ]
 
 
+def bare(args: argparse.Namespace, server: Server, folder: Path) -> Contestant:
+    return _script(Path(sys.executable), "client_bare.py", args, server, folder)
+
+
 def sdk(args: argparse.Namespace, server: Server, folder: Path) -> Contestant:
-    script = Path(__file__).with_name("client_sdk.py")
-    words = (args.sdk / "bin/python", script, server.url, MODEL, args.streams, args.requests)
+    return _script(args.sdk / "bin/python", "client_sdk.py", args, server, folder)
+
+
+def _script(
+    python: Path, name: str, args: argparse.Namespace, server: Server, folder: Path
+) -> Contestant:
+    script = Path(__file__).with_name(name)
+    words = (python, script, server.url, MODEL, args.streams, args.requests)
     return [*map(str, (*words, args.tokens))], lambda: json.loads(
         (folder / "ttft.json").read_text()
     )
@@ -94,7 +104,8 @@ def main() -> None:
     print("| Client | CPU µs per token | Times ours | Peak RSS MiB | TTFT error ms, p50 | p99 |")
     print("|---|---|---|---|---|---|")
     our_cpu_s = None
-    for make in (ours, *(peer for peer in (sdk, aiperf, guidellm) if vars(args)[peer.__name__])):
+    peers = [peer for peer in (sdk, aiperf, guidellm) if vars(args)[peer.__name__]]
+    for make in (ours, bare, *peers):
         pace = {"ttft_ms": TTFT_MS, "tpot_ms": args.tpot_ms, "tokens": args.tokens}
         with (
             paced_server(args.paced_server, **pace) as server,

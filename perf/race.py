@@ -5,16 +5,20 @@ import contextlib
 import itertools
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from harness.system import describe_system
 from mtp_engine import host
 from mtp_engine.flags import QUANTIZATIONS
 from perf.contestants import Contestant, Soloist, llama_server
-from perf.workload import BENCHMARK, Job, SingleStream
+from perf.workload import BENCHMARK, Job, SingleStream, Timing
+
+C = TypeVar("C")
+_SETTLE_S = 0.1
+"""For the last contestant's threads to stop spinning."""
 
 
 def peer_flags(description: str | None) -> argparse.ArgumentParser:
@@ -62,11 +66,20 @@ def warm_up(contestants: Iterable[Soloist], job: Job) -> None:
         contestant.alone(Job(job.prompt[:8], 4, is_forced=True))
 
 
+def _turns(contestants: Sequence[C], count: int) -> Iterator[tuple[int, C]]:
+    """Every other turn is in reverse, so that nobody always follows the same rival."""
+    for turn in range(count):
+        for contestant in contestants[:: -1 if turn % 2 else 1]:
+            time.sleep(_SETTLE_S)
+            yield turn, contestant
+
+
 def race_alone(contestants: Sequence[Soloist], jobs: Sequence[Job]) -> dict[str, SingleStream]:
     warm_up(contestants, jobs[0])
-    turns = [[contestant.alone(job) for contestant in contestants] for job in jobs]
-    timings = zip(*turns, strict=True)
-    return {c.name: SingleStream(own) for c, own in zip(contestants, timings, strict=True)}
+    timings: dict[str, list[Timing]] = {contestant.name: [] for contestant in contestants}
+    for turn, contestant in _turns(contestants, len(jobs)):
+        timings[contestant.name].append(contestant.alone(jobs[turn]))
+    return {name: SingleStream(own) for name, own in timings.items()}
 
 
 def race_together(
@@ -75,8 +88,7 @@ def race_together(
     """Output tokens a second."""
     warm_up(contestants, jobs[0])
     rates: dict[str, list[float]] = {contestant.name: [] for contestant in contestants}
-    orders = ([*contestants][:: -1 if turn % 2 else 1] for turn in range(rounds))
-    for contestant in itertools.chain(*orders):
+    for _, contestant in _turns(contestants, rounds):
         started = time.perf_counter()
         contestant.together(jobs)
         rate = sum(job.new_tokens for job in jobs) / (time.perf_counter() - started)
