@@ -21,6 +21,7 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
             yield "speculation", [*llama, "--dataset", prompts, "--single=16", "--offline=0"]
     for prompts in given.prompts or [None]:
         yield "acceptance", ["--dataset", prompts]
+        yield "speculation", ["--dataset", prompts, "--single=0", "--offline=0", "--ttft=80"]
     yield "speculation", ["--single=6", "--offline=0", "--delayed"]
     yield "speculation", ["--single=0", "--offline=32", "--rounds=4"]
     yield "torch_runner", []

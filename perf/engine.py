@@ -8,7 +8,7 @@ from mtp_engine.cpu.kernels.tile import GROUP
 from perf import race
 from perf.bandwidth import MemoryLimit
 from perf.contestants import Ours, Transformers
-from perf.workload import BENCHMARK, Job, load_prompts, make_jobs
+from perf.workload import BENCHMARK, Job
 
 
 def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None:
@@ -53,13 +53,11 @@ def main() -> None:
         "--dtypes", nargs="*", default=["float32", "bfloat16"], help="for transformers"
     )
     args = parser.parse_args()
-    prompts = load_prompts(args.dataset, args.prompt_column, max(args.single, args.offline))
-    jobs = make_jobs(prompts, **race.engine_options(args))
     ours = Ours("ours", **race.engine_options(args), speculative_steps=0)
     if args.single:
-        single_stream(args, ours, jobs[: args.single])
+        single_stream(args, ours, race.load_jobs(args, args.single))
     if args.offline:
-        offline(args, ours, jobs[: args.offline])
+        offline(args, ours, race.load_jobs(args, args.offline))
 
 
 if __name__ == "__main__":

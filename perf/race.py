@@ -14,7 +14,7 @@ from harness.system import describe_system
 from mtp_engine import host
 from mtp_engine.flags import QUANTIZATIONS
 from perf.contestants import Contestant, Soloist, llama_server
-from perf.workload import BENCHMARK, Job, SingleStream, Timing
+from perf.workload import BENCHMARK, Job, SingleStream, Timing, load_prompts, make_jobs
 
 C = TypeVar("C")
 _SETTLE_S = 0.1
@@ -44,6 +44,11 @@ def common_flags(description: str | None) -> argparse.ArgumentParser:
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"threads": args.threads, "quantization": args.quantization}
+
+
+def load_jobs(args: argparse.Namespace, count: int) -> list[Job]:
+    prompts = load_prompts(args.dataset, args.prompt_column, count)
+    return make_jobs(prompts, **engine_options(args))
 
 
 def llama_variants(

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from harness.speculation import DraftTally
 from perf import race
 from perf.contestants import Ours
-from perf.workload import Job, load_prompts, make_jobs
+from perf.workload import Job, load_prompts
 
 
 def acceptance(ours: Ours) -> str:
@@ -58,6 +58,19 @@ def single_stream(args: argparse.Namespace, jobs: list[Job]) -> None:
     print(f"\n{ours[0].name}: {acceptance(ours[0])}")
 
 
+def first_tokens(args: argparse.Namespace, prompts: list[list[int]]) -> None:
+    """With replies of a few tokens, turns are short enough for a drifting machine."""
+    jobs = [Job(prompt, args.steps + 2, is_forced=True) for prompt in prompts]
+    ours = contestants(args, args.steps, f"K = {args.steps}")
+    results = race.race_alone(ours, jobs)
+    plain = results["plain"].ttft_ms
+    race.print_heading("First tokens", jobs, args.threads)
+    race.print_table(
+        ["", "Mean TTFT, ms", "Against plain"],
+        ([n, f"{r.ttft_ms:.1f}", f"{r.ttft_ms / plain - 1:+.1%}"] for n, r in results.items()),
+    )
+
+
 def offline(args: argparse.Namespace, jobs: list[Job]) -> None:
     ours = contestants(args, None, "default")
     rates = race.race_together(ours, jobs, args.rounds)
@@ -71,13 +84,14 @@ def main() -> None:
     parser.add_argument("--draft-head", metavar="DIR")
     parser.add_argument("--delayed", action="store_true", help="also with delayed sampling")
     parser.add_argument("--head-alone", action="store_true", help="also without prompt lookup")
+    parser.add_argument("--ttft", type=int, default=0, metavar="N", help="prompts for TTFT alone")
     args = parser.parse_args()
-    prompts = load_prompts(args.dataset, args.prompt_column, max(args.single, args.offline))
-    jobs = make_jobs(prompts, **race.engine_options(args))
     if args.single:
-        single_stream(args, jobs[: args.single])
+        single_stream(args, race.load_jobs(args, args.single))
     if args.offline:
-        offline(args, jobs[: args.offline])
+        offline(args, race.load_jobs(args, args.offline))
+    if args.ttft:
+        first_tokens(args, load_prompts(args.dataset, args.prompt_column, args.ttft))
 
 
 if __name__ == "__main__":
