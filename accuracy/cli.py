@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         *("--mlperf-accuracy-file", "--mlperf-log", "--mlperf-log-file", "--input-file"),
         type=path,
         metavar="FILE",
+        help="LoadGen's mlperf_log_accuracy.json",
     )
     add("--dataset-file", "--reference-data", type=name, metavar="FILE", help="what was run")
     add("--benchmark", type=name, metavar="NAME|FILE.toml", help="default: by the data's name")
@@ -65,8 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME|DIR",
         help="default: that of the benchmark's model",
     )
-    add("--prompt-column", type=name, metavar="NAME")
-    add("--reference-column", type=name, metavar="NAME")
+    add("--prompt-column", type=name, metavar="NAME", help="the column that holds the prompt")
+    add("--reference-column", type=name, metavar="NAME", help="the column of right answers")
     add(
         "--samples", "--total-sample-count", type=whole(1), metavar="N", help="only the first N ran"
     )

@@ -34,6 +34,10 @@ from dataset import (
 )
 
 GATED_METRICS = ("exact_match", "gsm8k", "mbxp", "rouge1", "rouge2", "rougeL")
+_EXAMPLES = """\
+examples:
+  python -m accuracy.reference --benchmark mine.toml
+  python -m accuracy.reference --samples 8 --output replies.jsonl"""
 
 
 def generate(
@@ -140,7 +144,12 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m accuracy.reference", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m accuracy.reference",
+        description=__doc__,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("--benchmark", default=DEFAULT_BENCHMARK, metavar="NAME", help="a name or a TOML file")
     add("--samples", type=whole(1), metavar="N", help="only the first N, for a trial")

@@ -29,6 +29,16 @@ from submission_checker import cli as check_command
 if TYPE_CHECKING:
     from harness.settings import Settings
 
+_EXAMPLES = """\
+examples:
+  loadgen-harness run --scenario Offline --mode both
+  loadgen-harness run --url http://127.0.0.1:8000 --scenario Server --target-qps 20
+  loadgen-harness find-peak --url http://127.0.0.1:8000
+  loadgen-harness compare runs/before runs/after
+  loadgen-harness submit --submitter Acme
+
+`loadgen-harness COMMAND --help` has that command's flags, and more examples."""
+
 _RUN_EXAMPLES = """\
 examples:
   loadgen-harness run --scenario Offline --mode both
@@ -51,11 +61,18 @@ examples:
   loadgen-harness score runs/qwen
   loadgen-harness score --benchmark llama3.1-8b --dataset-file cnn_eval.json \\
       --mlperf-accuracy-file mlperf_log_accuracy.json
-  loadgen-harness score --responses replies.jsonl --output scored.jsonl"""
+  loadgen-harness score --responses replies.jsonl --output scored.jsonl
+
+exit status:
+  0 no target is missed, 1 one is or a sample has no reply, 2 could not score"""
 
 _CHECK_EXAMPLES = """\
-example:
-  loadgen-harness check --input submission --version v6.0 --strict"""
+examples:
+  loadgen-harness check --input submission
+  loadgen-harness check --input submission --version v6.0 --strict --csv summary.csv
+
+exit status:
+  0 the tree passes, 1 it does not, 2 a bad flag or a report that cannot be written"""
 
 _BENCHMARKS_EXAMPLES = """\
 examples:
@@ -80,7 +97,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = new_parser(
         prog="loadgen-harness",
         description="Benchmark LLM inference with MLPerf LoadGen.",
-        epilog=_RUN_EXAMPLES,
+        epilog=_EXAMPLES,
     )
     _add_version(parser)
     parser.set_defaults(compliance=None)

@@ -156,7 +156,12 @@ def _new_tokens(text: str) -> int:
 def add_load_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("load", "A flag beats user.conf, which beats the benchmark.")
     add = group.add_argument
-    add("--user-conf", type=path, metavar="FILE", help="(default: ./user.conf, if there is one)")
+    add(
+        "--user-conf",
+        type=path,
+        metavar="FILE",
+        help="load settings in LoadGen's format (default: ./user.conf, if there is one)",
+    )
     add(
         "--target-qps",
         type=number(0.0001),
