@@ -26,7 +26,7 @@ class Readings:
     workers_cpu_s: float = 0.0
     workers_rss_mib: float = 0.0
     saturated_s: float = 0.0
-    """For how long every process that reads streams had its core full."""
+    """For how long some process that reads streams had its core full."""
 
 
 @runtime_checkable

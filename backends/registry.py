@@ -1,26 +1,52 @@
-"""Backends by name: ours, and those that other packages add through an entry point."""
+"""Backends by name: ours, those that packages add through an entry point, and those in a file."""
 
-from importlib import metadata
+import sys
+from collections.abc import Callable
+from importlib import metadata, util
 
 from backends.base import Backend, BackendError, BackendOptions
-from backends.http.dialects import DIALECTS
+from backends.http.dialects import dialect_names
 
 GROUP = "loadgen_harness.backends"
-BUILT_IN = ("local", *DIALECTS)
+_FILE_MODULE = "loadgen_harness_backend"
+
+_Factory = Callable[[BackendOptions], Backend]
+
+
+def built_in_names() -> list[str]:
+    return ["local", *dialect_names()]
 
 
 def backend_names() -> list[str]:
-    return [*BUILT_IN, *sorted(metadata.entry_points(group=GROUP).names - set(BUILT_IN))]
+    return list(
+        dict.fromkeys([*built_in_names(), *sorted(metadata.entry_points(group=GROUP).names)])
+    )
+
+
+def is_file_name(name: str) -> bool:
+    return name.endswith(".py")
 
 
 def make_plug_in(name: str, options: BackendOptions) -> Backend:
-    entry = metadata.entry_points(group=GROUP)[name]
+    entry = None if is_file_name(name) else metadata.entry_points(group=GROUP)[name]
     try:
-        backend: Backend = entry.load()(options)
+        factory: _Factory = entry.load() if entry else _factory_in(name)
+        return factory(options)
     except BackendError:
         raise
     except Exception as error:
+        source = f" from {entry.value}" if entry else ""
         raise BackendError(
-            f"cannot make the backend `{name}` from {entry.value}: {type(error).__name__}: {error}"
+            f"cannot make the backend `{name}`{source}: {type(error).__name__}: {error}"
         ) from error
-    return backend
+
+
+def _factory_in(file: str) -> _Factory:
+    spec = util.spec_from_file_location(_FILE_MODULE, file)
+    assert spec and spec.loader
+    module = sys.modules[_FILE_MODULE] = util.module_from_spec(spec)  # Dataclasses look there.
+    spec.loader.exec_module(module)
+    factory: _Factory | None = getattr(module, "make_backend", None)
+    if factory is None:
+        raise BackendError(f"{file} needs a `make_backend`, which takes `BackendOptions`")
+    return factory

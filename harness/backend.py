@@ -5,19 +5,21 @@ import json
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from accuracy.arguments import name, whole
 from backends import Backend, BackendOptions
-from backends.http.dialects import DIALECTS
-from backends.registry import BUILT_IN, backend_names, make_plug_in
+from backends.http.dialects import dialect_names
+from backends.registry import backend_names, built_in_names, is_file_name, make_plug_in
 from harness.console import say, warn
 from harness.errors import SetupError
 from harness.flags import number
 from mtp_engine.flags import ENGINE_OPTIONS
 
 _LOCAL_OPTIONS = tuple(option for option in ENGINE_OPTIONS if option != "context_length")
-_SERVER_OPTIONS = ("url", "api", "header", "extra_body", "launch", "ready_timeout", "workers")
+_CLIENT_OPTIONS = ("ready_timeout", "workers")
+_SERVER_OPTIONS = ("url", "api", "header", "extra_body", "launch", *_CLIENT_OPTIONS)
 _LAUNCH_TIMEOUT_S = 3600.0
 _LONGEST_HOLD_S = 0.5
 
@@ -27,8 +29,9 @@ def add_backend_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--backend",
         type=_backend_name,
-        metavar="NAME",
-        help=f"{', '.join(BUILT_IN)}, or a plug-in's (default: local, or detected from --url)",
+        metavar="NAME|FILE.py",
+        help=f"{', '.join(built_in_names())}, or a plug-in "
+        "(default: local, or detected from --url)",
     )
     add(
         "--url",
@@ -83,6 +86,8 @@ class Serving:
     launch: str | None = None
     tokenizer: str | None = None
     """One that the user named."""
+    context_length: int | None = None
+    """Likewise. It can only lower the backend's own."""
 
 
 def resolve_serving(args: argparse.Namespace) -> Serving:
@@ -91,13 +96,13 @@ def resolve_serving(args: argparse.Namespace) -> Serving:
         urls = (_launched_url(args.launch),)
     if not urls and args.backend == "openai" and (base := os.environ.get("OPENAI_BASE_URL")):
         urls = (base,)
-    if not urls and args.backend in DIALECTS:
+    if not urls and args.backend in dialect_names():
         raise SetupError(f"--backend {args.backend} needs --url, or --launch")
     backend = args.backend or (None if urls else "local")
     if backend == "local" and (given := _given(args, _SERVER_OPTIONS)):
         raise SetupError(f"{given[0]} is for a server: give --url, and not --backend local")
     tokenizer = args.tokenizer or (args.model if args.api_model_name else None)
-    return Serving(backend, urls, args.launch, tokenizer)
+    return Serving(backend, urls, args.launch, tokenizer, args.context_length)
 
 
 def make_backend(args: argparse.Namespace, model: str) -> Backend:
@@ -115,7 +120,9 @@ def make_backend(args: argparse.Namespace, model: str) -> Backend:
         headers=dict(args.header or ()),
         extra_body=args.extra_body or {},
     )
-    if serving.backend and serving.backend not in DIALECTS:
+    if serving.backend and serving.backend not in dialect_names():
+        for flag in _given(args, _CLIENT_OPTIONS):
+            warn(f"{flag} has no effect: it is for our HTTP client, which a plug-in replaces")
         return make_plug_in(serving.backend, options)
     from backends.http.server import ServerBackend
 
@@ -123,7 +130,6 @@ def make_backend(args: argparse.Namespace, model: str) -> Backend:
     return ServerBackend(
         options,
         dialect=serving.backend,
-        context_length=args.context_length,
         workers=args.workers,
         ready_timeout_s=_LAUNCH_TIMEOUT_S if patient else args.ready_timeout,
         hold_s=min(_LONGEST_HOLD_S, args.stall_timeout / 4),
@@ -152,7 +158,10 @@ def _given(args: argparse.Namespace, options: tuple[str, ...]) -> list[str]:
 
 
 def _backend_name(text: str) -> str:
-    if text not in BUILT_IN and text not in (names := backend_names()):
+    if is_file_name(text):
+        if not Path(text).is_file():
+            raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    elif text not in built_in_names() and text not in (names := backend_names()):
         raise argparse.ArgumentTypeError(f"invalid choice {text!r}; there are {', '.join(names)}")
     return text
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from backends import Backend, BackendInfo
 from dataset import Prepared, Tokenizer, length_statistics, load_tokenizer
+from dataset.budget import CONTEXT_FLAG
 from harness.client import Client, Guard
 from harness.console import say, warn
 from harness.data import Data, name_or_folder
@@ -86,12 +87,19 @@ async def open_session(
         stack.push_async_callback(backend.close)
         start = _start_server if serving.urls else _start_engine
         info, named = await start(settings, backend, guards)
+        info = _within(info, serving.context_length)
         name, tokenizer = named or (None, None)
         guards.append(backend.watch)
         client = Client(backend, Transcriber(tokenizer), settings.stall_timeout_s, guards)
         expected = name_or_folder(settings.benchmark.model)
         model = model_name(info, expected) if serving.urls else settings.model
         yield Session(backend, info, client, model, name, tokenizer)
+
+
+def _within(info: BackendInfo, context_length: int | None) -> BackendInfo:
+    if context_length and (info.context_length is None or context_length < info.context_length):
+        return replace(info, context_length=context_length, context_flag=CONTEXT_FLAG)
+    return info
 
 
 async def _start_engine(

@@ -4,10 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pkgutil import resolve_name
 
 from backends.base import BackendError
-from backends.http.dialects import DIALECTS
+from backends.http.dialects import dialect_named, dialect_names
 from backends.http.dialects.openai import Json, OpenAi
 from backends.http.endpoint import Endpoint, Page, Unreachable
 from backends.http.events import error_text, shorten
@@ -81,13 +80,9 @@ def _status(page: Page) -> str:
     return f"HTTP {page.status} ({shorten(error_text(page.text)) or 'no message'})"
 
 
-def dialect_named(name: str) -> type[OpenAi]:
-    dialect: type[OpenAi] = resolve_name(DIALECTS[name])
-    return dialect
-
-
 async def detect_dialect(endpoint: Endpoint, cards: Sequence[Json]) -> str:
-    for name in DIALECTS:
+    """Those that the cards give away come first, since the others cost a request."""
+    for name in sorted(dialect_names(), key=lambda name: not hasattr(dialect_named(name), "owner")):
         if await dialect_named(name).recognizes(endpoint, cards):
             return name
     return "openai"

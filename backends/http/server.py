@@ -24,6 +24,7 @@ from backends.base import (
 from backends.http import discovery
 from backends.http.address import parse_address
 from backends.http.counters import parse_metrics
+from backends.http.dialects import dialect_named
 from backends.http.dialects.openai import Facts, Json
 from backends.http.endpoint import Endpoint
 from backends.http.lanes import Lanes
@@ -44,14 +45,13 @@ class ServerBackend:
         options: BackendOptions,
         *,
         dialect: str | None = None,
-        context_length: int | None = None,
         workers: int | None = None,
         ready_timeout_s: float | None = None,
         hold_s: float = 0.5,
         say: Callable[[str], None] = lambda message: None,
     ) -> None:
-        """With no `dialect`, it is detected. `context_length` can only lower the server's own."""
-        self._options, self._name, self._context_length = options, dialect, context_length
+        """With no `dialect`, it is detected."""
+        self._options, self._name = options, dialect
         self._workers, self._ready_timeout_s = workers, ready_timeout_s
         self._hold_s, self._say = hold_s, say
         secrets = list(secrets_in(dict(options.extra_body)))
@@ -68,7 +68,7 @@ class ServerBackend:
 
     async def start(self) -> BackendInfo:
         name, cards = await self._discover()
-        self._dialect = dialect = discovery.dialect_named(name)(cards[0]["id"], self._options)
+        self._dialect = dialect = dialect_named(name)(cards[0]["id"], self._options)
         facts = await asyncio.gather(*map(dialect.inspect, self._endpoints, cards))
         most_streams = min(_raise_file_limit() - _OTHER_FILES, _MOST_PORTS * len(self._urls))
         most_streams = max(most_streams, 1)
@@ -143,7 +143,7 @@ class ServerBackend:
                 endpoint, self._ready_timeout_s, self._say, needs_cards=not self._options.model
             )
             names.append(self._name or await discovery.detect_dialect(endpoint, listed))
-            dialect, url = discovery.dialect_named(names[-1]), endpoint.address.url
+            dialect, url = dialect_named(names[-1]), endpoint.address.url
             cards.append(discovery.choose_card(url, listed, self._options.model, dialect))
         self._agreed(names, "kinds of server", "Name a dialect that all speak, with --backend")
         self._agreed([card["id"] for card in cards], "models", "A run measures one model")
@@ -157,9 +157,6 @@ class ServerBackend:
     def _describe(self, name: str, facts: Sequence[Facts], most_streams: int) -> BackendInfo:
         options, dialect = self._options, self._dialect
         context = min(filter(None, (each.context_length for each in facts)), default=None)
-        flag = f"the server's {dialect.context_flag}"
-        if self._context_length and (context is None or self._context_length < context):
-            context, flag = self._context_length, "--context-length"
         forms: Sequence[PromptForm] = dialect.prompt_forms
         if options.api:
             forms = [form for form in forms if (form == "messages") == (options.api == "chat")]
@@ -172,7 +169,7 @@ class ServerBackend:
             model=dialect.model,
             model_source=source if isinstance(source, str) else None,
             context_length=context,
-            context_flag=flag,
+            context_flag=f"the server's {dialect.context_flag}",
             reserved_slots=max(each.reserved_slots for each in facts),
             speculative_steps=max(each.speculative_steps for each in facts),
             prompt_forms=forms,

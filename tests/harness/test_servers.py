@@ -16,6 +16,8 @@ import psutil
 import pytest
 
 from backends import Request, Usage
+from backends.http import dialects
+from backends.http.discovery import detect_dialect
 from harness import launch, sut
 from harness.backend import _launched_url
 from harness.cautions import Cautions
@@ -367,11 +369,50 @@ def test_resume_generates_only_what_is_missing(run):
     assert outcome.result["tokens_per_s"] is None
 
 
-def test_the_plug_in_of_the_manual_runs_once_installed(run, tmp_path, monkeypatch):
-    manual = (ROOT / "docs/backends.md").read_text()
-    code, entry = (
-        re.search(f"```{kind}\n(.*?)```", manual, re.S)[1] for kind in ("python", "toml")
+def of_the_manual(kind):
+    return re.search(f"```{kind}\n(.*?)```", (ROOT / "docs/backends.md").read_text(), re.S)[1]
+
+
+def test_a_new_dialect_is_one_file(run, tmp_path, monkeypatch):
+    header = "from backends.http.dialects.vllm import Vllm\nclass DIALECT(Vllm):\n"
+    (tmp_path / "acme_serve.py").write_text(
+        f"{header}    owner = 'acme'\n"
+        "    def sampling(self, request): return super().sampling(request) | {'turbo': 1}"
     )
+    (tmp_path / "a_fork.py").write_text(f"{header}    context_flag = '--length'")
+    monkeypatch.setattr(dialects, "__path__", [str(tmp_path), *dialects.__path__])
+
+    assert "acme-serve" in run("--help").out
+    with vllm(**{"/v1/models": models("acme")}) as server:
+        outcome = run(f"--url {server.url}")
+        assert (outcome.status, outcome.result["backend"]) == (0, "acme-serve")
+        assert server.bodies()[-1]["turbo"] == 1
+    assert asyncio.run(detect_dialect(None, [{"owned_by": "vllm"}])) == "vllm"
+
+
+def test_a_new_backend_is_one_file(run):
+    Path("parrot.py").write_text(of_the_manual("python"))
+    bounded = run("--backend parrot.py --context-length 24 --workers 2")
+    assert (bounded.status, "--context-length 25" in bounded.err) == (2, True)
+    assert "--workers has no effect" in bounded.err
+
+    outcome = run("--backend parrot.py")
+    assert (outcome.status, outcome.result["backend"]) == (0, "parrot")
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [(None, "no file 'mine.py'"), ("", "needs a `make_backend`"), ("def", "`mine.py`: Syntax")],
+)
+def test_a_file_that_is_no_backend_is_refused(run, code, message):
+    if code is not None:
+        Path("mine.py").write_text(code)
+    outcome = run("--backend mine.py")
+    assert (outcome.status, message in outcome.err) == (2, True)
+
+
+def test_the_plug_in_of_the_manual_runs_once_installed(run, tmp_path, monkeypatch):
+    code, entry = map(of_the_manual, ("python", "toml"))
     package, site = tmp_path / "package", tmp_path / "site"
     package.mkdir()
     (package / "parrot.py").write_text(code)

@@ -1,11 +1,18 @@
-"""The dialects by name, as `module:class`, so that listing them imports nothing."""
+"""One module for each kind of server. It names its class in `DIALECT`, and is found unaided."""
 
-DIALECTS = {
-    "openai": "backends.http.dialects.openai:OpenAi",
-    "vllm": "backends.http.dialects.vllm:Vllm",
-    "sglang": "backends.http.dialects.sglang:Sglang",
-    "trtllm": "backends.http.dialects.trtllm:TrtLlm",
-    "llamacpp": "backends.http.dialects.llamacpp:LlamaCpp",
-    "ollama": "backends.http.dialects.ollama:Ollama",
-    "mtp-engine": "backends.http.dialects.mtp_engine:MtpEngine",
-}
+import pkgutil
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from backends.http.dialects.openai import OpenAi
+
+
+def dialect_names() -> list[str]:
+    """Imports none of them."""
+    return [module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__)]
+
+
+def dialect_named(name: str) -> "type[OpenAi]":
+    dialect: type[OpenAi] = import_module(f"{__name__}.{name.replace('-', '_')}").DIALECT
+    return dialect

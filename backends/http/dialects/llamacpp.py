@@ -52,3 +52,6 @@ def plain_sampling(request: Request) -> Json:
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
     } | ({} if request.seed is None else {"seed": request.seed})
+
+
+DIALECT = LlamaCpp

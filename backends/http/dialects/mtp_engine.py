@@ -29,3 +29,6 @@ class MtpEngine(Vllm):
     def sampling(self, request: Request) -> Json:
         interval = 1 if request.stop_sequence else _STREAM_INTERVAL
         return super().sampling(request) | {"stream_interval": interval}
+
+
+DIALECT = MtpEngine

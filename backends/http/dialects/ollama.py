@@ -44,3 +44,6 @@ class Ollama(OpenAi):
         if request.messages is not None:
             return Route("/api/chat", body | {"messages": request.messages}, read_ollama)
         return Route("/api/generate", body | {"prompt": request.text, "raw": True}, read_ollama)
+
+
+DIALECT = Ollama

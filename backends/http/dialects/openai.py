@@ -35,8 +35,8 @@ class Facts:
 
 
 class OpenAi:
-    owner: ClassVar[str | None] = None
-    """The `owned_by` in /v1/models that gives the server away."""
+    owner: ClassVar[str]
+    """The `owned_by` in /v1/models that gives the server away. A subclass does not inherit it."""
     context_flag: ClassVar[str] = "context length"
     has_metrics: ClassVar[bool] = False
     """Whether /metrics is in Prometheus's format."""
@@ -51,7 +51,7 @@ class OpenAi:
 
     @classmethod
     async def recognizes(cls, endpoint: Endpoint, cards: Sequence[Json]) -> bool:
-        return cls.owner is not None and any(card.get("owned_by") == cls.owner for card in cards)
+        return "owner" in vars(cls) and any(card.get("owned_by") == cls.owner for card in cards)
 
     @classmethod
     def answers_to(cls, name: str, card: Json) -> bool:
@@ -140,3 +140,6 @@ def engine_sampling(request: Request, *, no_top_k: int) -> Json:
 def whole(value: object) -> int | None:
     """A count that a server gives, if that is what it is."""
     return value if type(value) is int and value > 0 else None
+
+
+DIALECT = OpenAi

@@ -65,3 +65,6 @@ class Sglang(OpenAi):
     ) -> ServerSpeculation | None:
         lengths = [length for length in latest.get("sglang:spec_accept_length", ()) if length]
         return ServerSpeculation(tokens_per_step=fmean(lengths)) if lengths else None
+
+
+DIALECT = Sglang

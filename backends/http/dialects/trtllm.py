@@ -30,3 +30,6 @@ class TrtLlm(OpenAi):
         if self._gives_ids and request.messages is None:
             fields["detokenize"] = False
         return fields
+
+
+DIALECT = TrtLlm

@@ -35,3 +35,6 @@ class Vllm(OpenAi):
         self, rise: Counters, latest: Mapping[str, Sequence[float]]
     ) -> ServerSpeculation | None:
         return draft_counters(rise, self.metrics_prefix)
+
+
+DIALECT = Vllm
