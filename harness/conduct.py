@@ -21,7 +21,7 @@ from harness.console import say, warn
 from harness.errors import LoadGenError
 from harness.ledger import Ledger
 from harness.load import EARLY_STOPPING_QUERIES, Mode
-from harness.loadgen import check_schedule, start_loadgen
+from harness.loadgen import schedule_warning, start_loadgen
 from harness.progress import show_progress
 from harness.referee import CalledOff
 from harness.report.writing import report_after_run
@@ -150,7 +150,7 @@ class _Course:
         if isinstance(backend, Metered):
             run.readings = await backend.end_run()
         log = read_detail_log(run.folder / run_folder.DETAIL_LOG)
-        check_schedule(run.load, log)
+        run.schedule_warning = schedule_warning(run.load, log)
         return log
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from backends import BackendInfo
 from dataset import Prepared
 from harness.data import Data, name_or_folder
+from harness.engines import engines_in
 from harness.load import EARLY_STOPPING_QUERIES, Mode
 from harness.settings import Settings
 
@@ -114,7 +114,7 @@ def _of_speculation(settings: Settings, info: BackendInfo) -> Iterator[str]:
         then = f" in {benchmark.round}" if benchmark.official else ""
         yield f"speculative decoding is not allowed in {benchmark.name} {settings.scenario}{then}"
         return
-    engines: Any = info.settings.get("endpoints", [info.settings])  # `serve` tells its options.
+    engines = engines_in(info.settings)
     if info.speculative_steps != allowed.steps:
         yield f"the number of speculative steps is {info.speculative_steps}, not {allowed.steps}"
     elif any(engine.get("speculative_steps", allowed.steps) is None for engine in engines):

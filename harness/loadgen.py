@@ -12,7 +12,6 @@ from itertools import islice
 from pathlib import Path
 
 from harness import loadgen_child
-from harness.console import warn
 from harness.errors import LoadGenError
 from harness.load import Load, Mode
 from harness.loadgen_child import QUERY, REPLY
@@ -95,17 +94,18 @@ async def start_loadgen(
         await process.communicate()
 
 
-def check_schedule(load: Load, log: DetailLog) -> None:
+def schedule_warning(load: Load, log: DetailLog) -> str | None:
     """Another build of LoadGen might draw its arrivals in another way than we reproduce them."""
     if load.scenario != "Server":
-        return
+        return None
     offsets = poisson_offsets_ns(load.schedule_rng_seed, load.qps)
     end_ns = next(islice(offsets, log["generated_query_count"], None))
-    if abs(end_ns - log["generated_query_duration"]) > 1_000_000:
-        warn(
-            "this LoadGen's schedule is not the one that the harness expects. "
-            "Trust only the times in LoadGen's own logs"
-        )
+    if abs(end_ns - log["generated_query_duration"]) <= 1_000_000:
+        return None
+    return (
+        "this LoadGen's schedule is not the one that the harness expects. "
+        "Trust only the times in LoadGen's own logs"
+    )
 
 
 def _test_settings(load: Load) -> dict[str, float]:

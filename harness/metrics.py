@@ -8,6 +8,13 @@ from statistics import fmean
 from harness.ledger import Row
 from submission_checker import DetailLog
 
+LOGGED_TIMES = {
+    "TTFT": ("result_first_token_{}_latency_ns", "result_first_token_{}_percentile_latency_ns"),
+    "TPOT": ("result_time_to_output_token_{}", "result_time_per_output_token_{}_percentile_ns"),
+    "Latency": ("result_{}_latency_ns", "result_{}_percentile_latency_ns"),
+}
+"""LoadGen's keys for each time: of a statistic such as `mean`, and of a rank such as `99.00`."""
+
 
 @dataclass(frozen=True, slots=True)
 class Spread:
@@ -92,7 +99,7 @@ def by_endpoint(rows: Sequence[Row], run: Figures) -> list[EndpointFigures]:
 
 def with_loadgen_figures(ours: Figures, log: DetailLog, output_tokens: int) -> Figures:
     """For a performance run without failures. In Offline LoadGen reports no TTFT or TPOT."""
-    latency = _logged(log, "result_{}_latency_ns", "result_{}_percentile_latency_ns")
+    latency = logged_spread(log, "Latency")
     if log["effective_scenario"] == "Offline":
         return replace(
             ours,
@@ -109,17 +116,14 @@ def with_loadgen_figures(ours: Figures, log: DetailLog, output_tokens: int) -> F
         requests_per_s=log[
             "result_completed_samples_per_sec" if server else "result_qps_with_loadgen_overhead"
         ],
-        ttft_ms=_logged(
-            log, "result_first_token_{}_latency_ns", "result_first_token_{}_percentile_latency_ns"
-        ),
-        tpot_ms=_logged(
-            log, "result_time_to_output_token_{}", "result_time_per_output_token_{}_percentile_ns"
-        ),
+        ttft_ms=logged_spread(log, "TTFT"),
+        tpot_ms=logged_spread(log, "TPOT"),
         latency_ms=latency,
     )
 
 
-def _logged(log: DetailLog, statistic: str, percentile: str) -> Spread:
+def logged_spread(log: DetailLog, name: str) -> Spread:
+    statistic, percentile = LOGGED_TIMES[name]
     percentiles = (percentile.format(rank) for rank in ("50.00", "90.00", "99.00"))
     keys = (statistic.format("mean"), *percentiles, statistic.format("max"))
     return Spread(*(log[key] / 1e6 for key in keys))

@@ -1,16 +1,21 @@
 """`result.json`. docs/results.md defines each field."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from accuracy.run_files import RESULT_FORMAT
 from dataset import write_lines
+from harness.ledger import Row
 from harness.load import Mode
 from harness.metrics import EndpointFigures, Spread
 from harness.speculation import Speculation
 
 Status = Literal["valid", "invalid", "failed", "interrupted"]
+
+_NOTABLE_OVERRUN = 1.01
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +30,13 @@ class TokenCounts:
     input: int
     output: int
 
+    @classmethod
+    def of(cls, completed: Sequence[Row]) -> Self:
+        return cls(
+            input=sum(row.input_tokens for row in completed),
+            output=sum(row.output_tokens for row in completed),
+        )
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClientCost:
@@ -36,7 +48,7 @@ class ClientCost:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunResult:
-    format: int = 1
+    format: int = RESULT_FORMAT
     benchmark: str
     scenario: str
     mode: Mode
@@ -64,6 +76,20 @@ class RunResult:
     client: ClientCost
     settings: dict[str, Any]
     system: dict[str, Any]
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its speed is a result."""
+        return self.mode == "performance" and not self.compliance
+
+    @property
+    def tokens_per_s_to_last_reply(self) -> float | None:
+        """Where that is notably lower: in Server, LoadGen stops its clock at the last query's
+        reply, which others may outlast."""
+        counted_s, whole_s = self.duration_s, self.last_reply_s
+        if counted_s and whole_s and whole_s > counted_s * _NOTABLE_OVERRUN:
+            return self.tokens.output / whole_s
+        return None
 
     def save(self, path: Path) -> None:
         write_lines([json.dumps(asdict(self), indent=2, allow_nan=False)], path)

@@ -14,6 +14,7 @@ import msgspec
 from accuracy.run_files import REQUESTS, RESULT
 from backends import BackendInfo
 from dataset import write_lines
+from harness.engines import precision, servers_in
 from harness.errors import SetupError
 from harness.ledger import Row
 from harness.run_folder import RESUME
@@ -22,6 +23,8 @@ from harness.sut import Answered
 from harness.workload import Workload
 
 FORMAT = 1
+_ADDED_SINCE = ("servers' precision", "servers' settings")
+"""An older record is not held to these."""
 
 
 class _Ids(msgspec.Struct):
@@ -85,6 +88,7 @@ def describe_work(settings: Settings, info: BackendInfo, workload: Workload) -> 
         "extra body": info.settings.get("extra_body"),
         "dtype": info.settings.get("dtype"),
         "quantization": info.settings.get("quantization"),
+        "servers' precision": precision(servers_in(info.settings)),
         "hash of prompts and sampling": digest.hexdigest(),
     }
 
@@ -99,7 +103,7 @@ def take_over(folder: Path, work: Mapping[str, Any]) -> tuple[list[Row], Answere
     lines = path.read_bytes().splitlines() if path.exists() else []
     if not lines:
         return [], {}
-    _check_same(folder / RESUME, work)
+    check_same(folder, _read_work(folder / RESUME), work)
     rows, answered, kept = [], {}, []
     for number, line in enumerate(lines, start=1):
         line = line.removeprefix(b"\xef\xbb\xbf").strip()
@@ -120,14 +124,17 @@ def take_over(folder: Path, work: Mapping[str, Any]) -> tuple[list[Row], Answere
     return rows, answered
 
 
-def _check_same(path: Path, work: Mapping[str, Any]) -> None:
+def check_same(folder: Path, earlier: Mapping[str, Any], work: Mapping[str, Any]) -> None:
+    for what, now in work.items():
+        if (then := earlier.get(what, now if what in _ADDED_SINCE else None)) != now:
+            raise SetupError(
+                f"{folder} cannot be resumed with these flags: its {what} is {then}, "
+                f"and now it would be {now}. Repeat the first command."
+            )
+
+
+def _read_work(path: Path) -> dict[str, Any]:
     try:
-        earlier = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
     except ValueError as error:
         raise SetupError(f"{path}: is damaged ({error}), so the run cannot be resumed.") from error
-    for what, now in work.items():
-        if earlier.get(what) != now:
-            raise SetupError(
-                f"{path.parent} cannot be resumed with these flags: its {what} is "
-                f"{earlier.get(what)}, and now it would be {now}. Repeat the first command."
-            )

@@ -40,6 +40,7 @@ class Run:
     ledger: Ledger = field(init=False)
     cautions: Cautions = field(init=False, default_factory=Cautions)
     readings: Readings = field(init=False, default_factory=Readings)
+    schedule_warning: str | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.folder / REQUESTS)
@@ -51,6 +52,7 @@ class Run:
 
     def start_afresh(self) -> None:
         self.ledger, self.cautions = Ledger(self.folder / REQUESTS), Cautions()
+        self.readings = Readings()
         for log in self.folder.glob(run_folder.LOADGEN_LOGS):
             log.unlink()
 
@@ -83,19 +85,17 @@ class Run:
         self, status: Status, reasons: list[str], log: DetailLog | None = None
     ) -> RunResult:
         """`log` is that of a run in which every request succeeded."""
-        ledger, readings = self.ledger, self.readings
-        rows = ledger.rows
+        ledger, rows = self.ledger, self.ledger.rows
         completed = [row for row in rows if row.error is None]
-        tokens = TokenCounts(
-            input=sum(row.input_tokens for row in completed),
-            output=sum(row.output_tokens for row in completed),
-        )
-        figures = measure(rows, whole=log is not None and not ledger.resumed)
+        tokens = TokenCounts.of(completed)
+        own = measure(rows, whole=log is not None)
+        if ledger.resumed:  # Each command had a clock of its own.
+            own = replace(own, duration_s=None, tokens_per_s=None, requests_per_s=None)
+        figures = own
         if log is not None and self.mode == "performance":
-            logged = with_loadgen_figures(figures, log, tokens.output)
-            # To LoadGen a closed loop is Offline, where every request is due at the start.
-            is_ours = self.settings.closed_loop
-            figures = replace(logged, latency_ms=figures.latency_ms) if is_ours else logged
+            figures = with_loadgen_figures(own, log, tokens.output)
+            if self.settings.closed_loop:  # To LoadGen it is Offline: all is due at the start.
+                figures = replace(figures, latency_ms=own.latency_ms)
         speculation = self._speculation()
         return RunResult(
             benchmark=self.settings.benchmark.name,
@@ -109,23 +109,27 @@ class Run:
             deviations=list(self._deviations(speculation)),
             warnings=list(self._warnings()),
             requests=RequestCounts(
-                issued=self.ledger.issued, completed=len(completed), failed=self.ledger.failed
+                issued=ledger.issued, completed=len(completed), failed=ledger.failed
             ),
             tokens=tokens,
             retokenized=sum(row.retokenized for row in completed),
             resumed=ledger.resumed,
-            last_reply_s=max((row.done_s for row in rows), default=None),
+            last_reply_s=own.duration_s,
             **vars(figures),
             endpoints=by_endpoint(rows, figures),
             speculation=speculation,
-            client=ClientCost(
-                cpu_s=round(ledger.cpu_s + readings.workers_cpu_s, 3),
-                peak_rss_mib=round(peak_rss_mib() + readings.workers_rss_mib, 1),
-                workers=readings.workers,
-                send_lag_ms=spread(row.sent_s - row.scheduled_s for row in rows),
-            ),
+            client=self._client_cost(),
             settings=self._effective_settings(),
             system=describe_system(),
+        )
+
+    def _client_cost(self) -> ClientCost:
+        ledger, readings = self.ledger, self.readings
+        return ClientCost(
+            cpu_s=round(ledger.cpu_s + readings.workers_cpu_s, 3),
+            peak_rss_mib=round(peak_rss_mib() + readings.workers_rss_mib, 1),
+            workers=readings.workers,
+            send_lag_ms=spread(row.sent_s - row.scheduled_s for row in ledger.rows),
         )
 
     def _speculation(self) -> Speculation | None:
@@ -147,6 +151,8 @@ class Run:
             yield "the server speculates, and does not tell its number of steps"
 
     def _warnings(self) -> Iterator[str]:
+        if self.schedule_warning:
+            yield self.schedule_warning
         yield from self.cautions.texts()
         if (cached := self.readings.cached_tokens) and not self.cautions.saw_cache_hits:
             yield f"the server's metrics show {cached:,} prompt tokens from its prefix cache"

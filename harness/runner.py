@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
+from accuracy.run_files import RESULT
 from backends import Backend
 from harness import resume
 from harness.conduct import conduct, report
@@ -17,7 +18,7 @@ from harness.settings import Settings
 
 class Runner:
     def __init__(self, settings: Settings, backend: Backend) -> None:
-        self._settings = _resolve_resume(settings)
+        self._settings, self._kept = _resolve_resume(settings)
         self._backend = backend
 
     async def run(self) -> list[RunResult]:
@@ -46,13 +47,19 @@ class Runner:
                         break
                     output.claim(mode)
                 results.append(await conduct(session, own, mode, workload, output.folders[mode]))
-            return results
+            return [*self._kept, *results]
 
 
-def _resolve_resume(settings: Settings) -> Settings:
-    """`resume` stays set only if there is something to resume."""
+def _resolve_resume(settings: Settings) -> tuple[Settings, list[RunResult]]:
+    """`resume` stays set only if there is something to resume. A performance run is then kept."""
     if not settings.resume or (folder := resume.folder_to_resume(settings)) is None:
-        return replace(settings, resume=False)
+        return replace(settings, resume=False), []
+    assert settings.output_dir
+    kept, timed = [], settings.output_dir / "performance"
     if "performance" in settings.modes:
-        say("--resume is for the accuracy run; the performance run stays as it is")
-    return replace(settings.for_mode("accuracy"), modes=("accuracy",), output_dir=folder)
+        from harness.report.stored import read_run
+
+        kept = [read_run(timed).result] if (timed / RESULT).is_file() else []
+        status = kept[0].status if kept else "as it is"
+        say(f"--resume is for the accuracy run; the performance run stays {status}")
+    return replace(settings.for_mode("accuracy"), modes=("accuracy",), output_dir=folder), kept

@@ -1,7 +1,7 @@
 """A started backend with its tokenizer: all that any number of runs on it share."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +20,8 @@ from harness.settings import Settings
 from harness.tasks import cancel_all, guarded, in_thread
 from harness.workload import Workload
 
+Starter = Callable[[Sequence[Settings]], Backend]
+"""Makes the one backend that serves all of these runs."""
 _Named = tuple[str, "Tokenizer"] | None
 
 

@@ -16,14 +16,14 @@ from harness.result import RunResult
 _COLOURS = {"valid": "32", "invalid": "31", "failed": "31", "interrupted": "33"}
 _LABEL = 12
 _COLUMN = 11
-_NOTABLE_OVERRUN = 1.01
 
 
 def print_summary(result: RunResult, folder: Path, score: Score | None) -> None:
     verdict = _bold(result.status.upper(), _COLOURS[result.status])
     lines = [
         f"\n{result.scenario} {result.compliance or result.mode}: {verdict}",
-        _line("Model", f"{result.model} ({result.backend}), benchmark {result.benchmark}"),
+        _line("Model", what_ran(result.model, result.backend, result.benchmark)),
+        *_throughput(result),
         *_totals(result),
         *_table(result),
         *_endpoints(result),
@@ -40,15 +40,28 @@ def print_summary(result: RunResult, folder: Path, score: Score | None) -> None:
     show("\n".join(lines))
 
 
+def what_ran(model: str, backend: str, benchmark: str) -> str:
+    return f"{model} ({backend}), benchmark {benchmark}"
+
+
+def _throughput(result: RunResult) -> Iterator[str]:
+    if not result.is_timed or result.tokens_per_s is None:
+        return
+    tokens = _bold(f"{result.tokens_per_s:,.1f} tokens/s")
+    yield _line("Throughput", f"{tokens}, {result.requests_per_s:,.2f} requests/s")
+    if (whole := result.tokens_per_s_to_last_reply) and result.duration_s:
+        yield _line(
+            "",
+            f"LoadGen counts only the first {format_ms(1000 * result.duration_s)}; "
+            f"up to the last reply it is {whole:,.1f} tokens/s",
+        )
+
+
 def _totals(result: RunResult) -> Iterator[str]:
-    if result.mode == "performance" and result.tokens_per_s is not None and not result.compliance:
-        tokens = _bold(f"{result.tokens_per_s:,.1f} tokens/s")
-        yield _line("Throughput", f"{tokens}, {result.requests_per_s:,.2f} requests/s")
-        yield from _uncounted_time(result)
-    if result.last_reply_s is not None:
+    if result.last_reply_s is not None or result.resumed:
         requests = result.requests
         failed = f", {requests.failed:,} failed" if requests.failed else ""
-        took = format_ms(1000 * max(result.last_reply_s, result.duration_s or 0))
+        took = format_ms(1000 * max(result.last_reply_s or 0, result.duration_s or 0))
         when = f", {result.resumed:,} of them before --resume" if result.resumed else f" in {took}"
         yield _line(
             "Requests", f"{requests.completed:,} of {requests.issued:,} completed{when}{failed}"
@@ -58,23 +71,10 @@ def _totals(result: RunResult) -> Iterator[str]:
         yield _line("Speculation", str(result.speculation))
 
 
-def _uncounted_time(result: RunResult) -> Iterator[str]:
-    """In Server, LoadGen stops its clock at the last query's reply, which others may outlast."""
-    counted_s, whole_s = result.duration_s, result.last_reply_s
-    if counted_s and whole_s and whole_s > counted_s * _NOTABLE_OVERRUN:
-        yield _line(
-            "",
-            f"LoadGen counts only the first {format_ms(1000 * counted_s)}; up to the last reply "
-            f"it is {result.tokens.output / whole_s:,.1f} tokens/s",
-        )
-
-
 def _table(result: RunResult) -> Iterator[str]:
     if not (result.ttft_ms and result.tpot_ms and result.latency_ms):
         return
-    load = (
-        result.settings["loadgen"] if result.mode == "performance" and not result.compliance else {}
-    )
+    load = result.settings["loadgen"] if result.is_timed else {}
     yield _line("", "".join(f"{field.name:>{_COLUMN}}" for field in fields(Spread)))
     for label, spread, limit_ms in (
         ("TTFT", result.ttft_ms, load.get("ttft_limit_ms")),
@@ -93,7 +93,7 @@ def _endpoints(result: RunResult) -> Iterator[str]:
         parts = [f"{endpoint.completed:,} completed"]
         if endpoint.failed:
             parts.append(f"{endpoint.failed:,} failed")
-        if result.mode == "performance" and endpoint.tokens_per_s is not None:
+        if result.is_timed and endpoint.tokens_per_s is not None:
             parts.append(f"{endpoint.tokens_per_s:,.1f} tokens/s")
         if (ttft := endpoint.ttft_ms) and (tpot := endpoint.tpot_ms):
             parts.append(f"p99 TTFT {format_ms(ttft.p99)}, TPOT {format_ms(tpot.p99)}")

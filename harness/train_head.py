@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from dataset import LengthBudget, build_samples, load_tokenizer, read_rows, resolve_dataset
-from harness.console import say, warn
+from harness.console import say, show, warn
 from harness.errors import SetupError
 from harness.speculation import DraftTally
 
@@ -50,6 +50,6 @@ def train_head(args: argparse.Namespace) -> None:
     tally = DraftTally()
     for end in replies:
         tally.add(end, len(end.token_ids))
-    print(f"On {len(replies)} held-out prompts: {tally.summary(DEFAULT_STEPS) or 'no decoding'}")
+    show(f"On {len(replies)} held-out prompts: {tally.summary(DEFAULT_STEPS) or 'no decoding'}")
     flags = ["--model", model, "--draft-head", str(args.output_dir)]
-    print(f"Use it with: loadgen-harness run {shlex.join(flags)}")
+    show(f"Use it with: loadgen-harness run {shlex.join(flags)}")

@@ -3,11 +3,12 @@
 import codecs
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import bundled_benchmarks
+from benchmarks.table import suggest
 from harness.errors import SetupError
 
 _SCENARIOS = ("Offline", "Server", "SingleStream", "MultiStream")
@@ -150,24 +151,17 @@ def _check_scenario(scenario: str, model: str) -> None:
         base = model.removesuffix("-interactive")
         raise ValueError(f"to LoadGen, Interactive is {base}-interactive.Server. Write that")
     if scenario != "*" and scenario not in _SCENARIOS:
-        raise ValueError(f"unknown scenario {scenario!r}. {_suggest(scenario, _SCENARIOS)}")
+        raise ValueError(f"unknown scenario {scenario!r}; {suggest(scenario, _SCENARIOS)}")
 
 
 def _check_key(key: str, scenario: str) -> None:
     if key in _FIXED or key in _REFUSED:
         return
     if key not in _KEYS:
-        raise ValueError(f"unknown key {key!r}. {_suggest(key, _KEYS)}")
+        raise ValueError(f"unknown key {key!r}; {suggest(key, _KEYS)}")
     if scenario != "*" and scenario not in _KEYS[key].scenarios:
         users = " and ".join(_KEYS[key].scenarios)
         raise ValueError(f"{key} has no effect in {scenario}, only in {users}. Remove the line")
-
-
-def _suggest(word: str, choices: Iterable[str]) -> str:
-    by_lower = {choice.lower(): choice for choice in choices}
-    if close := difflib.get_close_matches(word.lower(), by_lower, n=1):
-        return f"Did you mean {by_lower[close[0]]}?"
-    return f"Choose from {', '.join(by_lower.values())}"
 
 
 def _parse_value(key: str, text: str) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.ledger import Row
 from harness.load import EARLY_STOPPING_QUERIES, Load
+from harness.metrics import logged_spread
 from submission_checker import DetailLog
 
 LOGGED = "LoadGen logged"
@@ -49,13 +50,10 @@ def missed_rules(log: DetailLog, load: Load) -> list[str]:
 
 
 def _over_limits(log: DetailLog, load: Load) -> Iterator[str]:
-    for name, key, limit_ms in (
-        ("TTFT", "result_first_token_99.00_percentile_latency_ns", load.ttft_limit_ms),
-        ("TPOT", "result_time_per_output_token_99.00_percentile_ns", load.tpot_limit_ms),
-    ):
-        if limit_ms and log[key] > limit_ms * 1e6:
+    for name, limit_ms in (("TTFT", load.ttft_limit_ms), ("TPOT", load.tpot_limit_ms)):
+        if limit_ms and (p99_ms := logged_spread(log, name).p99) > limit_ms:
             yield (
-                f"p99 {name} is {log[key] / 1e6:,.1f} ms, over the limit of {limit_ms:,g} ms. "
+                f"p99 {name} is {p99_ms:,.1f} ms, over the limit of {limit_ms:,g} ms. "
                 f"Lower --target-qps (now {load.qps:g}), or raise --{name.lower()}-limit-ms"
             )
 

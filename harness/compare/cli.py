@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> Exit:
     from harness.compare.pictures import illustrated
     from harness.compare.sides import read_sides
     from harness.compare.sweeps import sweeps_page
-    from harness.compare.text import as_markdown, as_terminal
     from harness.report.render import write_html
+    from harness.report.text import as_markdown, as_terminal
     from harness.run_folder import SWEEP
 
     folders, percent = [args.baseline, *args.others], args.fail_on_regression

@@ -23,7 +23,8 @@ from harness.report.page import (
     clipped,
     notes,
 )
-from harness.report.stored import StoredRun, read_json
+from harness.report.reading import read_json
+from harness.report.stored import StoredRun
 from harness.result import RunResult
 
 LENGTHS = ("tokens_per_sample", "gen_len", "gen_num", "gen_tok_len")

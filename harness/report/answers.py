@@ -9,7 +9,8 @@ from accuracy.rouge import ROUGE_NAMES
 from accuracy.run_files import REQUESTS, SAMPLE_SCORES, SAMPLES
 from dataset import DatasetError, load_tokenizer
 from harness.report.page import Card, clipped
-from harness.report.stored import StoredRun, read_lines
+from harness.report.reading import read_lines
+from harness.report.stored import StoredRun
 
 MOST_CARDS = 500
 LONGEST_PASSAGE = 3000

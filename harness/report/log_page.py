@@ -6,6 +6,7 @@ from pathlib import Path
 
 from accuracy.run_files import ACCURACY_TXT
 from harness.errors import SetupError
+from harness.metrics import LOGGED_TIMES
 from harness.report.charts import BAD, Axis, bars, chart
 from harness.report.page import Block, Cell, Page, Section, Table, Text, Tiles, clipped, notes
 from harness.report.run_page import limit_cell
@@ -16,11 +17,6 @@ from submission_checker import DetailLog, LogError, read_detail_log
 from submission_checker.run_log import is_number
 
 _RANKS = ("50.00", "90.00", "95.00", "97.00", "99.00", "99.90")
-_TIMES = {
-    "TTFT": ("result_first_token_{}_latency_ns", "result_first_token_{}_percentile_latency_ns"),
-    "TPOT": ("result_time_to_output_token_{}", "result_time_per_output_token_{}_percentile_ns"),
-    "Latency": ("result_{}_latency_ns", "result_{}_percentile_latency_ns"),
-}
 _RATES = {
     "Output tokens/s": ("result_tokens_per_second", "result_completed_tokens_per_second"),
     "Samples/s": (
@@ -85,7 +81,7 @@ def _headlines(log: DetailLog) -> Iterator[tuple[str, Cell]]:
     for label, keys in _RATES.items():
         if rate := next(filter(None, (_number(log, key) for key in keys)), None):
             yield label, Cell(f"{rate:,.2f}")
-    for name in _TIMES:
+    for name in LOGGED_TIMES:
         is_score = name == "Latency" and log.values.get("effective_scenario") == "SingleStream"
         if (ms := _percentiles(log, name).get(rank := "p90" if is_score else "p99")) is not None:
             yield f"{name} {rank}", limit_cell(ms, _limit_ms(log, name))
@@ -97,7 +93,7 @@ def _headlines(log: DetailLog) -> Iterator[tuple[str, Cell]]:
 
 
 def _latency(log: DetailLog) -> Iterator[Block]:
-    times = {name: ms for name in _TIMES if (ms := _percentiles(log, name))}
+    times = {name: ms for name in LOGGED_TIMES if (ms := _percentiles(log, name))}
     for name, ms in times.items():
         traces = [bars(name, list(ms), list(ms.values()))]
         if limit_ms := _limit_ms(log, name):
@@ -115,7 +111,7 @@ def _latency(log: DetailLog) -> Iterator[Block]:
 
 def _percentiles(log: DetailLog, name: str) -> dict[str, float]:
     """In ms. Nothing if all are zero, as when a harness reports no first tokens."""
-    statistic, percentile = _TIMES[name]
+    statistic, percentile = LOGGED_TIMES[name]
     keys = {
         "min": statistic.format("min"),
         "mean": statistic.format("mean"),

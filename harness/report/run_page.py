@@ -1,6 +1,5 @@
 """The page of one run."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import astuple, fields
 
@@ -13,7 +12,7 @@ from harness.report.page import Block, Cell, Page, Section, Table, Text, Tiles, 
 from harness.report.settings import settings_table
 from harness.report.stored import StoredRun
 from harness.result import RunResult
-from harness.summary import format_ms
+from harness.summary import format_ms, what_ran
 
 STATUS_TONES: dict[str, Tone] = {
     "valid": "good",
@@ -26,9 +25,10 @@ _MOST_ERRORS = 20
 
 def run_page(run: StoredRun) -> Page:
     result = run.result
+    subtitle = what_ran(result.model, result.backend, result.benchmark)
     return Page(
         title=_title(result),
-        subtitle=what_ran(result) if result.model else str(run.folder),
+        subtitle=subtitle if result.model else str(run.folder),
         verdict=Cell(result.status.upper(), tone=STATUS_TONES[result.status]),
         opening=[
             Tiles(dict(_headlines(run))),
@@ -60,10 +60,6 @@ def _title(result: RunResult) -> str:
     return f"{result.scenario} {kind}" if result.scenario else "Unfinished run"
 
 
-def what_ran(result: RunResult) -> str:
-    return f"{result.model} ({result.backend}), benchmark {result.benchmark}"
-
-
 def limit_cell(ms: float, limit_ms: float | None, otherwise: str = "") -> Cell:
     if not limit_ms:
         return Cell(format_ms(ms), otherwise)
@@ -75,25 +71,8 @@ def limit_cell(ms: float, limit_ms: float | None, otherwise: str = "") -> Cell:
 def _headlines(run: StoredRun) -> Iterator[tuple[str, Cell]]:
     result, counts = run.result, run.result.requests
     yield from accuracy_tiles(result)
-    if run.is_timed:
-        if result.tokens_per_s is not None and result.requests_per_s is not None:
-            rate = f"{result.requests_per_s:,.2f} requests/s"
-            whole = result.tokens.output / (result.last_reply_s or math.inf)
-            if 0 < whole < 0.99 * result.tokens_per_s:  # Server's clock stops before all replies.
-                rate += f"; {whole:,.1f} tokens/s up to the last reply"
-            yield "Output tokens/s", Cell(f"{result.tokens_per_s:,.1f}", rate)
-        if result.scenario == "SingleStream" and result.latency_ms:
-            yield "Latency p90", Cell(format_ms(result.latency_ms.p90), "MLPerf's score")
-        for name, spread in (("TTFT", result.ttft_ms), ("TPOT", result.tpot_ms)):
-            if spread:
-                median = f"p50 {format_ms(spread.p50)}"
-                yield f"{name} p99", limit_cell(spread.p99, run.limit_ms(name), median)
-    limits = run.limit_ms("TTFT"), run.limit_ms("TPOT")
-    if any(limits) and result.requests_per_s and result.last_reply_s and len(run.requests):
-        good, count = run.requests.within(*limits), len(run.requests)
-        # LoadGen's rate leaves out one request, and any time after the last query's reply.
-        goodput = good / count * min(result.requests_per_s, count / result.last_reply_s)
-        yield "Goodput, requests/s", Cell(f"{goodput:,.2f}", f"{good:,} within both limits")
+    if result.is_timed:
+        yield from _speeds(run)
     detail = f"of {counts.issued:,}" + (f"; {counts.failed:,} failed" if counts.failed else "")
     if result.last_reply_s is not None and not result.resumed:
         detail += f", in {format_ms(1000 * result.last_reply_s)}"
@@ -103,6 +82,27 @@ def _headlines(run: StoredRun) -> Iterator[tuple[str, Cell]]:
             "Tokens per step",
             Cell(f"{speculation.tokens_per_step:.2f}", "1 without speculation"),
         )
+
+
+def _speeds(run: StoredRun) -> Iterator[tuple[str, Cell]]:
+    result = run.result
+    if result.tokens_per_s is not None and result.requests_per_s is not None:
+        rate = f"{result.requests_per_s:,.2f} requests/s"
+        if whole := result.tokens_per_s_to_last_reply:
+            rate += f"; {whole:,.1f} tokens/s up to the last reply"
+        yield "Output tokens/s", Cell(f"{result.tokens_per_s:,.1f}", rate)
+    if result.scenario == "SingleStream" and result.latency_ms:
+        yield "Latency p90", Cell(format_ms(result.latency_ms.p90), "MLPerf's score")
+    for name, spread in (("TTFT", result.ttft_ms), ("TPOT", result.tpot_ms)):
+        if spread:
+            median = f"p50 {format_ms(spread.p50)}"
+            yield f"{name} p99", limit_cell(spread.p99, run.limit_ms(name), median)
+    limits = run.limit_ms("TTFT"), run.limit_ms("TPOT")
+    if any(limits) and result.requests_per_s and result.last_reply_s and len(run.requests):
+        good, count = run.requests.within(*limits), len(run.requests)
+        # LoadGen's rate leaves out one request, and any time after the last query's reply.
+        goodput = good / count * min(result.requests_per_s, count / result.last_reply_s)
+        yield "Goodput, requests/s", Cell(f"{goodput:,.2f}", f"{good:,} within both limits")
 
 
 def _failures(run: StoredRun) -> Iterator[Block]:

@@ -1,34 +1,21 @@
 """Read a run back from its folder, whichever version wrote it and however it ended."""
 
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
-import msgspec
-
-from accuracy.run_files import REQUESTS, RESULT, SAMPLES
+from accuracy.run_files import REQUESTS, RESULT, RESULT_FORMAT, SAMPLES
 from harness.errors import SetupError
 from harness.ledger import Row
 from harness.load import Mode
 from harness.metrics import by_endpoint, measure, spread
+from harness.report.reading import converted, read_lines, read_versioned
 from harness.report.requests import Requests
 from harness.result import ClientCost, RequestCounts, RunResult, TokenCounts
 from harness.run_folder import DETAIL_LOG, is_series
 
-T = TypeVar("T")
-
-_FORMAT = 1
 _ADDED_SINCE = {"warnings": [], "retokenized": 0, "resumed": 0, "endpoints": []}
 _PARTS = ("performance", "performance/run_1", "accuracy")
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not a number")
-
-
-_DECODER = json.JSONDecoder(parse_constant=_refuse)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +30,6 @@ class StoredRun:
         return self.result.settings.get("loadgen") or {}
 
     @property
-    def is_timed(self) -> bool:
-        """Whether its speed is a result."""
-        return self.result.mode == "performance" and not self.result.compliance
-
-    @property
     def is_burst(self) -> bool:
         """Whether every request was due at the start. A sweep's points are Offline, and are not."""
         return self.result.scenario == "Offline" and not self.result.settings.get("concurrency")
@@ -55,7 +37,7 @@ class StoredRun:
     def limit_ms(self, name: str) -> float | None:
         """Of TTFT or TPOT, where one binds."""
         limit = self.load.get(f"{name.lower()}_limit_ms")
-        return limit if self.is_timed else None
+        return limit if self.result.is_timed else None
 
 
 def is_ours(folder: Path) -> bool:
@@ -92,51 +74,11 @@ def read_run(folder: Path) -> StoredRun:
     return StoredRun(folder, result, Requests.of(rows[result.resumed :]))
 
 
-def read_json(path: Path, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(_DECODER.decode(path.read_text(encoding="utf-8-sig")), kind)
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    except (ValueError, RecursionError) as error:
-        raise _damaged(path, error) from error
-
-
-def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
-    """None, if there is no such file. A run that was killed may have cut its last line short."""
-    decoder = msgspec.json.Decoder(kind)
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            for number, line in enumerate(file, start=1):
-                try:
-                    if line.strip():
-                        yield _decode(line, decoder)
-                except (ValueError, RecursionError) as error:
-                    if line.endswith("\n"):
-                        raise _damaged(f"{path}:{number}", error) from error
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise _unreadable(path, error) from error
-
-
-def _decode(line: str, decoder: msgspec.json.Decoder[T]) -> T:
-    try:
-        return decoder.decode(line)
-    except ValueError:  # Only the slower reader takes half a surrogate pair.
-        row: T = msgspec.convert(_DECODER.decode(line), decoder.type)
-        return row
-
-
 def _read_result(path: Path) -> RunResult:
-    stored = read_json(path, dict[str, Any])
-    if (found := stored.get("format", _FORMAT)) != _FORMAT:
-        raise SetupError(f"{path}: has format {found!r}; this version reads only {_FORMAT}.")
+    stored = read_versioned(path, RESULT_FORMAT)
     if isinstance(client := stored.get("client"), dict):
         client.setdefault("workers", 0)
-    try:
-        return msgspec.convert(_ADDED_SINCE | stored, RunResult)
-    except ValueError as error:
-        raise _damaged(path, error) from error
+    return converted(_ADDED_SINCE | stored, RunResult, path)
 
 
 def _noting_lost_rows(result: RunResult, rows: int) -> RunResult:
@@ -166,11 +108,8 @@ def _unfinished(rows: list[Row], mode: Mode) -> RunResult:
         requests=RequestCounts(
             issued=len(rows), completed=len(completed), failed=len(rows) - len(completed)
         ),
-        tokens=TokenCounts(
-            input=sum(row.input_tokens for row in completed),
-            output=sum(row.output_tokens for row in completed),
-        ),
-        retokenized=0,
+        tokens=TokenCounts.of(completed),
+        retokenized=sum(row.retokenized for row in completed),
         resumed=0,
         last_reply_s=figures.duration_s,
         **vars(figures),
@@ -180,11 +119,3 @@ def _unfinished(rows: list[Row], mode: Mode) -> RunResult:
         settings={},
         system={},
     )
-
-
-def _damaged(place: Path | str, error: Exception) -> SetupError:
-    return SetupError(f"{place}: is damaged ({error}). Use the file as the run wrote it.")
-
-
-def _unreadable(path: Path, error: OSError) -> SetupError:
-    return SetupError(f"{path}: cannot be read: {error.strerror}.")

@@ -1,21 +1,21 @@
 """The course of `submit`: plan, run what is missing, write the tree and check it."""
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from accuracy.cli import scoring_options
 from accuracy.errors import ScoringError
 from accuracy.run import score_run
-from backends import Backend
 from benchmarks import DEFAULT_BENCHMARK, Benchmark, bundled_benchmarks, load_benchmark
 from harness import resume
 from harness.backend import resolve_serving
 from harness.console import say, show, warn
 from harness.deviations import deviations
 from harness.errors import Exit, SetupError
-from harness.settings import Settings
+from harness.run_folder import LOCK
+from harness.session import Starter
 from harness.submit import briefing, documents
 from harness.submit.entry import Entry, make_entry
 from harness.submit.hardware import is_like_this_machine, is_this_machine, see_hardware
@@ -30,9 +30,6 @@ from submission_checker.reports import as_text
 from submission_checker.tree import check_tree
 
 _GO_ON = "The same command keeps the finished runs, and goes on from there."
-_LOCK = ".lock"
-
-Starter = Callable[[Sequence[Settings]], Backend]
 
 
 def submit(args: argparse.Namespace, backend_for: Starter) -> Exit:
@@ -57,7 +54,7 @@ def _run_and_package(args: argparse.Namespace, backend_for: Starter) -> Exit:
     if args.dry_run:
         return Exit.VALID
     _make_folders(folder, args.output_dir)
-    with resume.locked(folder, _LOCK):
+    with resume.locked(folder, LOCK):
         try:
             if not all(state.kept for state in states) and not run_interruptibly(
                 run_jobs(jobs, states, store, backend, folder)
@@ -133,6 +130,7 @@ def _objections(args: argparse.Namespace, entry: Entry, runs: Sequence[SavedRun]
     unstated = list(briefing.of_the_unstated(entry, measurements_of(entry, runs[0])))
     deviating = list(briefing.of_deviations({run.label: run.record.deviations for run in runs}))
     _warn([*unstated, *deviating])
+    _warn(f"in {run.label}, {text}" for run in runs for text in run.record.warnings)
     if args.strict and deviating and entry.paths.division == "closed":
         yield "--strict fails on the deviations above, which the closed division does not allow."
     if args.strict and unstated and entry.benchmark.official:

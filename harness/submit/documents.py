@@ -60,6 +60,7 @@ def _of_a_run(entry: Entry, run: SavedRun) -> Iterator[str]:
     yield f"## {run.kind}: {record.status}"
     notes = [f"- Cause: {text}" for text in record.reasons]
     notes += [f"- Deviation: {text}" for text in record.deviations]
+    notes += [f"- Warning: {text}" for text in record.warnings]
     yield "\n".join(notes) or "It follows the benchmark's rules."
     yield "To repeat it, give this command the backend, the data and the load below."
     yield f"    {shlex.join(command)}"

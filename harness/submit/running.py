@@ -7,6 +7,7 @@ from pathlib import Path
 from backends import Backend
 from harness.conduct import conduct
 from harness.console import say
+from harness.engines import DEFAULT_PRECISION, engines_in, precision
 from harness.errors import SetupError
 from harness.session import Session, open_session
 from harness.submit.estimate import estimate, total
@@ -40,10 +41,15 @@ async def run_jobs(
 
 def _check_same_model(session: Session, kept: Sequence[SavedRun]) -> None:
     """The flags are the same, but another server may have taken the address."""
-    now = f"{session.info.model} on {session.info.name}"
+    info = session.info
+    now = _served(info.model, info.name, precision(engines_in(info.settings)))
     for run in kept:
-        if (then := f"{run.record.model} on {run.record.backend}") != now:
+        if (then := _served(run.record.model, run.record.backend, run.precision)) != now:
             raise SetupError(
                 f"{run.folder} is a run of {then}, and now it would be {now}. "
                 "Start that server again, or choose another --runs-dir."
             )
+
+
+def _served(model: str, backend: str, precision: str) -> str:
+    return f"{model} on {backend}" + ("" if precision == DEFAULT_PRECISION else f" ({precision})")

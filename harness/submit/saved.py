@@ -1,16 +1,18 @@
 """A run as its folder holds it, and the search for such folders."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from accuracy.run_files import ACCURACY_LOG, ACCURACY_TXT, RESULT
+from accuracy.run_files import ACCURACY_LOG, ACCURACY_TXT, RESULT, format_problem
 from accuracy.run_record import NOT_SCORED
 from benchmarks import COMPLIANCE_TESTS, ROUNDS, SCENARIOS
 from harness.console import warn
+from harness.engines import Engine, engines_in, precision, servers_in
 from harness.errors import SetupError
 from harness.load import Mode
 from harness.result import Status
@@ -23,7 +25,7 @@ SET_ASIDE = "replaced"
 class Record(msgspec.Struct):
     """What a submission needs of result.json."""
 
-    format: Literal[1]
+    format: int
     benchmark: str
     scenario: str
     mode: Mode
@@ -36,8 +38,11 @@ class Record(msgspec.Struct):
     settings: dict[str, Any]
     system: dict[str, Any]
     compliance: str | None = None
+    warnings: list[str] = msgspec.field(default_factory=list)
 
     def __post_init__(self) -> None:
+        if problem := format_problem(self.format):
+            raise ValueError(f"it {problem}")
         for what, value, known in (
             ("scenario", self.scenario, SCENARIOS),
             ("round", self.settings.get("round"), tuple(ROUNDS)),
@@ -79,8 +84,12 @@ class SavedRun:
         return self.record.settings.get("backend") or {}
 
     @property
-    def endpoints(self) -> list[dict[str, Any]]:
-        return self.backend_settings.get("endpoints") or []
+    def endpoints(self) -> list[Engine]:
+        return servers_in(self.backend_settings)
+
+    @property
+    def precision(self) -> str:
+        return precision(engines_in(self.backend_settings))
 
 
 def read_run(folder: Path) -> SavedRun:
@@ -108,8 +117,8 @@ def find_runs(folders: Sequence[Path]) -> list[SavedRun]:
     if not runs:
         raise SetupError("--from-runs holds no finished run.")
     found = list(runs.values())
-    for run in found:
-        _check_alike(found[0], run)
+    for one, other in itertools.combinations(found, 2):
+        _check_alike(one, other)
     return found
 
 
@@ -124,12 +133,15 @@ def _runs_below(folder: Path) -> Iterator[SavedRun]:
 
 def _check_alike(one: SavedRun, other: SavedRun) -> None:
     first, second = one.record, other.record
+    # Each scenario describes its own weights, and its accuracy run vouches for no others.
+    is_one_result = first.scenario == second.scenario
     for what, ours, theirs in (
         ("benchmark", first.benchmark, second.benchmark),
         ("round", first.settings["round"], second.settings["round"]),
         ("model", first.model, second.model),
         ("backend", first.backend, second.backend),
         ("processor", _engine_processor(first), _engine_processor(second)),
+        ("precision", one.precision, other.precision if is_one_result else one.precision),
     ):
         if ours != theirs:
             raise SetupError(

@@ -1,20 +1,17 @@
 """From the flags of `find-peak` and `sweep` to their exit status."""
 
 import argparse
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from backends import Backend
 from harness.aliases import settle_scenario
 from harness.console import warn
 from harness.errors import Exit, SetupError
 from harness.load import EARLY_STOPPING_QUERIES
-from harness.settings import Settings, resolve_settings
+from harness.session import Starter
+from harness.settings import resolve_settings
 from harness.tasks import run_interruptibly
 from harness.tuning.peak import Options, find_peak
 from harness.tuning.sweep import sweep
-
-Starter = Callable[[Sequence[Settings]], Backend]
 
 
 def run_find_peak(args: argparse.Namespace, backend_for: Starter) -> Exit:

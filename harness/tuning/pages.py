@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from harness.compare.text import as_terminal
 from harness.report.page import Cell, Notes, Page, Section, Table, Tiles, notes
 from harness.report.run_page import STATUS_TONES
 from harness.report.settings import settings_table
+from harness.report.text import as_terminal
 from harness.run_folder import PEAK
+from harness.summary import what_ran
 from harness.tuning.peak_page import peak_sections, peak_tiles
 from harness.tuning.records import Peak, Record, Sweep
 from harness.tuning.sweep_page import sweep_sections, sweep_tiles
@@ -57,7 +58,7 @@ def _page(record: Record) -> Page:
     tone = STATUS_TONES[record.status]
     return Page(
         title=title,
-        subtitle=f"{record.model} ({record.backend}), benchmark {record.benchmark}",
+        subtitle=what_ran(record.model, record.backend, record.benchmark),
         verdict=Cell(record.status.upper(), tone=tone),
         opening=[
             *([tiles] if tiles.cells else []),

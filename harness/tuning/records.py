@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from dataset import write_lines
 from harness.errors import SetupError
 from harness.metrics import Spread
-from harness.report.stored import read_json
+from harness.report.reading import converted, read_versioned
 from harness.result import Status
 from harness.run_folder import PEAK, SWEEP
 from harness.tuning.judge import Cause
@@ -42,9 +42,7 @@ class Record:
         path = folder / cls.FILE
         if path.is_file() and not path.stat().st_size:
             raise SetupError(f"{folder}: nothing has been measured yet. --resume goes on there.")
-        if (found := read_json(path, dict[str, Any]).get("format")) != _FORMAT:
-            raise SetupError(f"{path}: has format {found!r}; this version reads only {_FORMAT}.")
-        return read_json(path, cls)
+        return converted(read_versioned(path, _FORMAT), cls, path)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,21 +53,27 @@ class Lone:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Probe:
+class _Part:
+    """One run of the series."""
+
     folder: str
-    target_qps: float
-    outcome: Outcome
-    cause: Cause | None
     reasons: list[str]
     requests: int
-    planned_requests: int
-    duration_s: float | None
     tokens_per_s: float | None
-    goodput_per_s: float | None
     ttft_ms: Spread | None
     tpot_ms: Spread | None
     deviations: list[str]
     warnings: list[str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Probe(_Part):
+    target_qps: float
+    outcome: Outcome
+    cause: Cause | None
+    planned_requests: int
+    duration_s: float | None
+    goodput_per_s: float | None
 
 
 @dataclass(kw_only=True)
@@ -90,23 +94,15 @@ class Peak(Record):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Point:
-    folder: str
+class Point(_Part):
     concurrency: int
     status: Status
-    reasons: list[str]
-    requests: int
     mean_in_flight: float | None
-    tokens_per_s: float | None
     requests_per_s: float | None
     tokens_per_s_per_user: float | None
     decode_tokens_per_s_per_user: float | None
     tokens_per_step: float | None
-    ttft_ms: Spread | None
-    tpot_ms: Spread | None
     latency_ms: Spread | None
-    deviations: list[str]
-    warnings: list[str]
 
 
 @dataclass(kw_only=True)

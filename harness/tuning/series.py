@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any, Generic, TypeVar
 from backends import Backend
 from harness import resume
 from harness.console import say, show
+from harness.engines import servers_in
 from harness.errors import SetupError
 from harness.report.writing import report_after_run
 from harness.run import Run
-from harness.run_folder import OutputDir
+from harness.run_folder import LOCK, OutputDir
 from harness.session import Session, open_session
 from harness.settings import Settings
 from harness.tuning.pages import series_text
@@ -23,8 +24,6 @@ from harness.tuning.records import Record
 from harness.workload import Workload
 
 R = TypeVar("R", bound=Record)
-
-_LOCK = ".lock"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +62,8 @@ async def open_series(
     folder = output.path
     async with AsyncExitStack() as stack:
         try:
-            stack.enter_context(resume.locked(folder, _LOCK))
-            stack.callback((folder / _LOCK).unlink, missing_ok=True)
+            stack.enter_context(resume.locked(folder, LOCK))
+            stack.callback((folder / LOCK).unlink, missing_ok=True)
             earlier = kind.read(folder) if (folder / kind.FILE).stat().st_size else None
             session = await stack.enter_async_context(open_session(settings, backend, folder))
             if users > (most := session.info.max_concurrency or users):
@@ -80,7 +79,7 @@ async def open_series(
             raise
         work = _describe_work(session, settings, workload)
         if earlier:
-            _check_same(folder, earlier.work, work)
+            resume.check_same(folder, earlier.work, work)
             say(f"Resuming {folder}")
         record = earlier or kind(
             benchmark=settings.benchmark.name,
@@ -103,13 +102,10 @@ async def open_series(
 
 
 def _describe_work(session: Session, settings: Settings, workload: Workload) -> dict[str, Any]:
-    """All that decides the speed, as far as it can be seen.
-
-    A server's address may change, and the size of a cache follows the memory that is free.
-    """
-    backend = {key: value for key, value in session.info.settings.items() if key != "cache_tokens"}
-    if isinstance(endpoints := backend.get("endpoints"), list):
-        backend["endpoints"] = [{"version": each.get("version")} for each in endpoints]
+    """All that decides the speed, as far as it can be seen."""
+    backend, servers = _lasting(session.info.settings), servers_in(session.info.settings)
+    if servers:
+        backend["endpoints"] = [{"version": each.get("version")} for each in servers]
     launch = settings.serving.launch  # It may hold a key.
     work = {
         **resume.describe_work(settings, session.info, workload),
@@ -118,15 +114,12 @@ def _describe_work(session: Session, settings: Settings, workload: Workload) -> 
         "speculative_steps": session.info.speculative_steps,
         "hash of --launch": launch and hashlib.sha256(launch.encode()).hexdigest(),
         **{f"backend's {name}": value for name, value in backend.items()},
+        "servers' settings": list(map(_lasting, servers)),
     }
     del work["format"], work["target_qps"], work["audit"]
     return dict(json.loads(json.dumps(work)))
 
 
-def _check_same(folder: Path, earlier: dict[str, Any], work: dict[str, Any]) -> None:
-    for what, now in work.items():
-        if earlier.get(what) != now:
-            raise SetupError(
-                f"{folder} cannot be resumed with these flags: its {what} is {earlier.get(what)}, "
-                f"and now it would be {now}. Repeat the first command."
-            )
+def _lasting(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A server's address may change, and the size of a cache follows the memory that is free."""
+    return {key: value for key, value in settings.items() if key not in ("url", "cache_tokens")}

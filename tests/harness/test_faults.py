@@ -1,6 +1,7 @@
 """Runs that are invalid or fail: each ends, says why, and shows no good number."""
 
 import asyncio
+import itertools
 import re
 import signal
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from backends import BackendError, Chunk, RequestError
+from backends.metering import Readings
 from harness import conduct
 from harness.loadgen import LoadGen
 from tests.harness.scripted import EOS, ScriptedBackend, sample_of
@@ -239,3 +241,30 @@ def test_ctrl_c_while_scoring_leaves_a_run_that_can_be_scored(run, command, monk
 
     assert (outcome.status, outcome.result["status"]) == (130, "invalid")
     assert command("score", outcome.folder).status == 0
+
+
+def test_a_schedule_that_we_cannot_reproduce_is_warned_of_in_the_result(run, monkeypatch):
+    monkeypatch.setattr("harness.loadgen.poisson_offsets_ns", lambda *_: itertools.repeat(0))
+    outcome = run("--scenario Server --min-queries 12")
+    assert "schedule is not the one that the harness expects" in outcome.result["warnings"][0]
+
+
+def test_a_run_that_is_made_again_keeps_no_reading_of_the_first_attempt(run):
+    class Metered(ScriptedBackend):
+        has_run = False
+
+        async def begin_run(self):
+            if self.has_run:
+                raise BackendError("gone")
+
+        async def end_run(self):
+            self.has_run = True
+            return Readings(cached_tokens=5)
+
+    def refuse_the_probe(request):
+        if not Path("out/user.conf").exists():
+            raise RequestError("not yet")
+
+    outcome = run("--min-duration 60", Metered(script=refuse_the_probe))
+    assert "Running it again" in outcome.err
+    assert (outcome.reasons, outcome.result["warnings"]) == ("gone", [])

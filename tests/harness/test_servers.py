@@ -366,7 +366,49 @@ def test_resume_generates_only_what_is_missing(run):
     assert (outcome.status, sorted(asked), outcome.result["resumed"]) == (0, [2, 4], 4)
     assert outcome.result["accuracy"]["exact_match"] == 100
     assert sorted(row["sample"] for row in outcome.rows) == list(range(6))
-    assert outcome.result["tokens_per_s"] is None
+    assert {outcome.result[key] for key in ("tokens_per_s", "duration_s", "last_reply_s")} == {None}
+    assert "6 of 6 completed, 4 of them before --resume" in outcome.out
+
+
+def sglang(answer=echo, **info):
+    return vllm(answer, **{"/v1/models": models("sglang"), "/server_info": page(info)})
+
+
+def test_replies_of_two_precisions_are_not_scored_as_one_run(run):
+    with sglang(page("no", 400)) as server:
+        assert run(f"--url {server.url} --accuracy").status == 1
+    with sglang(quantization="fp8") as server:
+        refused = run(f"--url {server.url} --accuracy --resume")
+        assert (refused.status, "would be quantization fp8" in refused.err) == (2, True)
+
+        work = json.loads(Path("out/resume.json").read_text())
+        del work["servers' precision"]  # As an older version wrote it.
+        Path("out/resume.json").write_text(json.dumps(work))
+        assert run(f"--url {server.url} --accuracy --resume").status == 0
+
+
+def test_a_sweep_does_not_go_on_with_a_server_set_up_otherwise(command, benchmark_file):
+    def status(**info):
+        data = ["--benchmark", benchmark_file, "--tokenizer", benchmark_file.with_name("model")]
+        with sglang(**info) as server:
+            flags = f"--url {server.url} --concurrency 1 --output-dir out --resume"
+            return command("sweep", *data, *flags.split()).status
+
+    assert [status(tp_size=size) for size in (4, 4, 8)] == [0, 0, 2]
+
+
+def test_resuming_both_modes_does_not_pass_an_invalid_performance_run(run):
+    def only_the_first_run(seen):
+        return page("no", 400) if Path("out/accuracy").exists() else echo(seen)
+
+    flags = "--mode both --resume --scenario SingleStream --min-queries 6"
+    with vllm(only_the_first_run) as server:
+        assert run(f"--url {server.url} {flags}").status == 1
+    with vllm() as server:
+        outcome = run(f"--url {server.url} {flags}")
+
+    assert (outcome.status, (outcome / "accuracy").result["status"]) == (1, "valid")
+    assert "the performance run stays invalid" in outcome.err
 
 
 def of_the_manual(kind):

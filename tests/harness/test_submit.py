@@ -443,6 +443,31 @@ def test_runs_of_two_servers_are_not_mixed(finished, submit):
     assert "is a run of another on scripted, and now it would be echo" in outcome.err
 
 
+def set_backend(kind, backend):
+    path = RUNS / kind / "result.json"
+    edit(path, settings=read(path)["settings"] | {"backend": backend})
+
+
+@pytest.mark.parametrize(
+    "backend", [{"quantization": "int8"}, {"endpoints": [{"url": "", "quantization": "int8"}]}]
+)
+def test_a_quantized_speed_is_not_packaged_with_another_accuracy(finished, submit, backend):
+    set_backend("performance", backend)
+    packaged = submit("--from-runs submission-runs")
+    shutil.rmtree(RUNS / "accuracy")
+    continued = submit()
+
+    for outcome in (packaged, continued):
+        assert (outcome.status, outcome.backend.requests) == (2, [])
+        assert "quantization int8" in outcome.err
+
+
+def test_a_runs_warnings_go_with_it_into_the_tree(finished, submit):
+    edit(RUNS / "performance/result.json", warnings=["the reply came in one piece"])
+    assert "in Offline performance, the reply came in one piece" in submit().err
+    assert "- Warning: the reply came in one piece" in (RESULT / "README.md").read_text()
+
+
 # Packaging
 
 
@@ -465,7 +490,7 @@ def test_the_folders_of_run_are_packaged_and_left_as_they_are(run, submit, rules
     [
         ({}, "", "are both Offline performance runs"),
         ({"model": "another"}, "", "Package one model at a time"),
-        ({"format": 2}, "", "is not the result of a run"),
+        ({"format": 2}, "", "is not the result of a run: it has format 2"),
         ({"status": "failed"}, "--round v6.0", "have the seeds of v6.1"),
         ({"status": "failed"}, "--benchmark deepseek-r1", "runs of tiny, not of deepseek-r1"),
         ({"status": "failed"}, "--scenario Server", "holds no run of Server"),

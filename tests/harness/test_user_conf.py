@@ -50,10 +50,10 @@ def test_what_has_one_meaning_takes_effect(path, line):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("*.Server.target_qsp = 2", "Did you mean target_qps?"),
-        ("*.Server.colour = 2", "Choose from target_qps"),
-        ("*.server.target_qps = 2", "Did you mean Server?"),
-        ("*.Ofline.target_qps = 2", "Did you mean Offline?"),
+        ("*.Server.target_qsp = 2", "did you mean `target_qps`?"),
+        ("*.Server.colour = 2", "the choices are target_qps"),
+        ("*.server.target_qps = 2", "did you mean `Server`?"),
+        ("*.Ofline.target_qps = 2", "did you mean `Offline`?"),
         ("*.Interactive.target_qps = 2", "smollm2-135m-interactive.Server"),
         ("smollm2_135m.Server.target_qps = 2", "Write smollm2-135m"),
         ("SmolLM2-135M.Server.target_qps = 2", "Write smollm2-135m"),

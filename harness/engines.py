@@ -1,0 +1,30 @@
+"""What a backend's recorded settings tell of the engines behind it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Engine = Mapping[str, Any]
+
+DEFAULT_PRECISION = "the default"
+_OF_PRECISION = ("quantization", "dtype", "kv_cache_dtype")
+_DEFAULTS = (None, "none", "auto", "float32")
+
+
+def servers_in(settings: Mapping[str, Any]) -> list[Engine]:
+    return list(settings.get("endpoints") or ())
+
+
+def engines_in(settings: Mapping[str, Any]) -> list[Engine]:
+    """Those of the servers, or the backend's own."""
+    return servers_in(settings) or [settings]
+
+
+def precision(engines: Iterable[Engine]) -> str:
+    """In words. Under one name, a model of another precision has other replies and speeds."""
+    told = {
+        f"{name} {engine[name]}"
+        for engine in engines
+        for name in _OF_PRECISION
+        if engine.get(name) not in _DEFAULTS
+    }
+    return ", ".join(sorted(told)) or DEFAULT_PRECISION
