@@ -1,11 +1,13 @@
 import json
 import tomllib
+from dataclasses import replace
 
 import pytest
 
-from accuracy.reference import generate, load_model, main
-from benchmarks import DEFAULT_BENCHMARK, load_benchmark
-from dataset import load_tokenizer
+from accuracy.greedy import generate, load_model
+from accuracy.reference import main
+from benchmarks import DEFAULT_BENCHMARK, Sampling, load_benchmark
+from dataset import Sample, load_tokenizer
 
 torch = pytest.importorskip("torch")
 
@@ -40,11 +42,11 @@ def model_dir(tmp_path_factory, tokenizer):
     return folder
 
 
-def greedy(model, prompt, max_new_tokens):
-    stop_ids, reply = model.generation_config.eos_token_id, []
+def greedy(model, prompt, max_new_tokens, least=1, stops=True):
+    stop_ids, reply = model.generation_config.eos_token_id if stops else [], []
     while len(reply) < max_new_tokens and not (reply and reply[-1] in stop_ids):
         logits = model(torch.tensor([prompt + reply])).logits[0, -1].detach()
-        if not reply:
+        if len(reply) < least:
             logits[stop_ids] = -torch.inf
         reply.append(int(logits.argmax()))
     return reply
@@ -53,9 +55,27 @@ def greedy(model, prompt, max_new_tokens):
 def test_batches_give_each_prompts_own_greedy_reply(model_dir, tokenizer):
     model = load_model(str(model_dir), tokenizer)
     prompts = [list(range(100 * length, 101 * length)) for length in (3, 9, 1, 6, 2, 12, 4)]
-    replies = generate(model, prompts, max_new_tokens=6, batch_size=3)
+    benchmark = replace(load_benchmark(DEFAULT_BENCHMARK), max_new_tokens=6)
+    replies = generate(model, [Sample(tuple(ids)) for ids in prompts], benchmark, batch_size=3)
     assert replies == [greedy(model, prompt, 6) for prompt in prompts]
     assert 2 <= min(map(len, replies)) < max(map(len, replies)) == 6
+
+    prompt = prompts[replies.index(min(replies, key=len))]
+    longer = greedy(model, prompt, 6, least=5)
+    sampling = Sampling(min_new_tokens=5, stop_sequences={"code": tuple(longer[1:3])})
+    rows = [
+        {},
+        {"max_new_tokens": 2},
+        {"subset": "code"},
+        {"max_new_tokens": 20, "ignore_eos": True},
+    ]
+    samples = [Sample(tuple(prompt), **row) for row in rows]
+    assert generate(model, samples, replace(benchmark, sampling=sampling), batch_size=4) == [
+        longer,
+        longer[:2],
+        longer[:3],
+        greedy(model, prompt, 20, stops=False),
+    ]
 
 
 def test_it_prints_toml_and_saves_the_tokens(model_dir, tmp_path, capsys):
