@@ -1,3 +1,4 @@
+import io
 import sys
 
 try:
@@ -7,4 +8,6 @@ except KeyboardInterrupt:
     sys.exit(130)
 
 forgo_torch()
+if isinstance(sys.stdout, io.TextIOWrapper):
+    sys.stdout.reconfigure(errors="backslashreplace")  # A subset's name may not fit the locale.
 sys.exit(main())

@@ -1,7 +1,7 @@
 """From a stream of replies to a score. No more than a few replies are held at once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tqdm import tqdm
@@ -11,11 +11,12 @@ from accuracy.formats import some_of
 from accuracy.harmony import has_final_channel
 from accuracy.metrics import Outcome, estimates, measure
 from accuracy.pool import CPU_LIMIT_S, judge_all
+from accuracy.questions import lacks_reference
 from accuracy.replies import Reply
 from accuracy.score import Bounds, Score
 from accuracy.scorer import Question
 from accuracy.scripts import Script
-from accuracy.tasks import scorers
+from accuracy.tasks.text import ANY_TEXT
 from accuracy.worker import Job
 
 _NO_SUBSET = "(none)"
@@ -56,15 +57,13 @@ def evaluate(
     outcomes.sort(key=lambda outcome: outcome.sample)
     totals = estimates(outcomes, script)
     metrics = measure(outcomes, totals, tally.entries.total(), script)
-    # MLPerf's checker cannot hold a figure to a ceiling if accuracy.txt leaves it out.
-    ceilings = {name: most for name, most in bounds.ceilings.items() if script.prints(name)}
-    bounds = Bounds(bounds.targets, ceilings)
+    bounds, overlooked = _as_applied(bounds, metrics, script)
     gaps = _gaps(tally.entries, len(questions), script)
     return Score(
         metrics=metrics,
         bounds=bounds,
         problems=[*([] if sampled else gaps), *bounds.missed(metrics).values()],
-        notes=[*(gaps if sampled else []), *_notes(outcomes, tally)],
+        notes=[*(gaps if sampled else []), *overlooked, *_notes(outcomes, tally)],
         samples=len(questions),
         totals=totals,
         subsets={name: estimates(its, script) for name, its in _by_subset(outcomes)},
@@ -96,6 +95,20 @@ def _jobs(
         yield replace(reply, text=""), Job(reply.text, question, wants_length)
 
 
+def _as_applied(
+    bounds: Bounds, metrics: Mapping[str, float], script: Script
+) -> tuple[Bounds, list[str]]:
+    """Less the ceilings that MLPerf does not apply, with a note on each that is passed."""
+    kept = {name: most for name, most in bounds.ceilings.items() if name not in script.unbounded}
+    missed = Bounds(ceilings=bounds.ceilings).missed(metrics)
+    notes = [
+        f"{missed[name]}, which MLPerf's checker does not apply"
+        for name in script.unbounded
+        if name in missed and name in metrics
+    ]
+    return Bounds(bounds.targets, kept), notes
+
+
 def _by_subset(outcomes: Iterable[Outcome]) -> list[tuple[str, list[Outcome]]]:
     groups: defaultdict[str, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
@@ -116,7 +129,7 @@ def _notes(outcomes: Sequence[Outcome], tally: _Tally) -> Iterator[str]:
     unreferenced = [
         outcome.verdict.correct
         for outcome in outcomes
-        if outcome.question.task == "text" and outcome.question.reference is None
+        if outcome.question.task == ANY_TEXT and outcome.question.reference is None
     ]
     if unscored := unreferenced.count(None):
         yield f"No reference, so only their length counts: {unscored:,}"
@@ -125,7 +138,7 @@ def _notes(outcomes: Sequence[Outcome], tally: _Tally) -> Iterator[str]:
     left_out = sum(item.verdict.correct is None and not item.verdict.scores for item in outcomes)
     if left_out > unscored:
         yield f"Left out of the score by the official rules: {left_out - unscored:,}"
-    hopeless = {outcome.sample for outcome in outcomes if _lacks_reference(outcome.question)}
+    hopeless = {outcome.sample for outcome in outcomes if lacks_reference(outcome.question)}
     yield from _name_samples(hopeless, "no reference, which drags the score down")
     yield from _name_samples(
         tally.without_final_channel, "no final channel, so that any reasoning is read as the answer"
@@ -134,11 +147,6 @@ def _notes(outcomes: Sequence[Outcome], tally: _Tally) -> Iterator[str]:
     yield from _name_samples(slow, f"a reply that took over {CPU_LIMIT_S:g} s to judge: wrong")
     yield from _name_samples(tally.empty, "a reply of no tokens")
     yield from _name_samples(tally.with_unknown_ids, "ids that this tokenizer does not have")
-
-
-def _lacks_reference(question: Question) -> bool:
-    needs_one = question.task != "text" and not scorers()[question.task].runs_code
-    return needs_one and question.reference is None
 
 
 def _name_samples(indices: Collection[int], fault: str) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from accuracy.any_log import score_log
 from accuracy.formats import format_official, format_score
-from accuracy.questions import questions_of
+from accuracy.questions import check_targets, questions_of
 from accuracy.saving import save_score
 from accuracy.score import Bounds
 from accuracy.scorer import Question, ScoringOptions
@@ -19,6 +19,7 @@ def run(args: argparse.Namespace, options: ScoringOptions) -> int:
     data = resolve_dataset(args.dataset_file)
     name = args.benchmark or _benchmark_by_file_name(data)
     benchmark = load_benchmark(name or DEFAULT_BENCHMARK, args.round).for_accuracy()
+    check_targets(benchmark)
     scorer = args.scorer or benchmark.accuracy.scorer
     tokenizer = args.tokenizer or benchmark.model
     questions = _questions(args, data, benchmark, scorer, options)
@@ -51,9 +52,11 @@ def run(args: argparse.Namespace, options: ScoringOptions) -> int:
 
 def _benchmark_by_file_name(data: Path) -> str | None:
     """Each of MLPerf's scripts serves one benchmark, so their command lines do not name it."""
-    by_file = {
-        Path(each.for_accuracy().dataset).stem: each.name for each in bundled_benchmarks()
-    }  # Of Llama 2's two, the stricter comes last.
+    # Of those that share a file the last counts: the default, or the stricter of Llama 2's two.
+    ranked = sorted(
+        bundled_benchmarks(), key=lambda each: (each.official, each.name == DEFAULT_BENCHMARK)
+    )
+    by_file = {Path(each.for_accuracy().dataset).stem: each.name for each in ranked}
     return by_file.get(Path(data.name.removesuffix(".gz")).stem)
 
 

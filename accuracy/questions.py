@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from accuracy.errors import ScoringError
 from accuracy.scorer import Question, ScoringOptions
 from accuracy.scripts import AUTO, OFFICIAL, script_of
-from accuracy.tasks import scorers
+from accuracy.tasks import scorer_named, scorers
+from accuracy.tasks.text import ANY_TEXT
+from benchmarks import Benchmark
+from benchmarks.table import suggest
 from dataset import Row, Sample
-
-_ANY_TEXT = "text"
 
 
 def questions_of(
@@ -18,15 +19,27 @@ def questions_of(
     if scorer not in (names := (AUTO, *OFFICIAL, *scorers())):
         raise ScoringError(f"there is no scorer `{scorer}`; choose from {', '.join(names)}")
     questions = [_question(index, row, scorer) for index, row in enumerate(rows)]
-    if scorer not in (AUTO, _ANY_TEXT) and all(
-        question.reference is None and not scorers()[question.task].runs_code
-        for question in questions
-    ):
+    if all(map(lacks_reference, questions)):
         raise ScoringError(
             f"no row has a reference, which the scorer `{scorer}` needs; "
             "name their column with --reference-column"
         )
     return prepared(questions, options)
+
+
+def lacks_reference(question: Question) -> bool:
+    return question.reference is None and scorers()[question.task].needs_reference
+
+
+def check_targets(benchmark: Benchmark) -> None:
+    """A benchmark's file cannot know the metrics of every scorer, so they are checked here."""
+    known = dict.fromkeys(name for scorer in scorers().values() for name in scorer.metrics)
+    for name in benchmark.accuracy.reference:
+        if name not in known:
+            raise ScoringError(
+                f"{benchmark.name}: no scorer measures `accuracy.reference.{name}`; "
+                f"{suggest(name, known)}"
+            )
 
 
 def prepared(questions: Sequence[Question], options: ScoringOptions) -> list[Question]:
@@ -51,8 +64,9 @@ def _question(index: int, row: Row | Sample, scorer: str) -> Question:
     extra = row.extra if row.key_phrase is None else {**row.extra, "key_phrase": row.key_phrase}
     if scorer == AUTO:
         return Question(_own_task(row), row.reference, row.subset, extra, place)
-    tasks, subset = script_of(scorer).tasks, row.subset
-    if row.extra.get("metric") in tasks.values() and scorer == "llama3.1-405b":
+    script, subset = script_of(scorer), row.subset
+    tasks = script.tasks
+    if script.reads_metric_column and row.extra.get("metric") in tasks.values():
         subset = row.extra["metric"]
     for part, task in tasks.items():
         if part in (subset or "").lower():
@@ -65,5 +79,7 @@ def _question(index: int, row: Row | Sample, scorer: str) -> Question:
 
 
 def _own_task(row: Row | Sample) -> str:
-    scorer = scorers().get(row.task or "")
-    return scorer.task if scorer and (row.reference is not None or scorer.runs_code) else _ANY_TEXT
+    scorer = scorer_named(row.task) if row.task else None
+    if scorer is None or (scorer.needs_reference and row.reference is None):
+        return ANY_TEXT
+    return scorer.task

@@ -12,10 +12,10 @@ from accuracy.errors import ScoringError
 from accuracy.formats import format_table
 from accuracy.metrics import Outcome, estimates
 from accuracy.pool import judge_all
-from accuracy.questions import prepared
+from accuracy.questions import lacks_reference, prepared
 from accuracy.scorer import Question, ScoringOptions, Verdict
 from accuracy.scripts import Script
-from accuracy.tasks import scorers
+from accuracy.tasks import scorer_named, scorers
 from accuracy.worker import Job
 from dataset import read_records, write_lines
 
@@ -47,19 +47,19 @@ def _job(record: dict[str, Any], place: str) -> Job:
     if missing := [name for name in _GIVEN if name not in fields]:
         raise ScoringError(f"{place}: has no `{missing[0]}`; each row needs {', '.join(_GIVEN)}")
     task, response, reference = (_text(fields.pop(name), name, place) for name in _GIVEN)
-    if (name := task.strip().lower()) not in scorers():
+    if (scorer := scorer_named(task or "")) is None:
         raise ScoringError(
             f"{place}: there is no task {task!r:.60}; choose from {', '.join(scorers())}"
         )
-    return Job(response, Question(name, reference, extra=fields, place=place))
+    return Job(response or "", Question(scorer.task, reference, extra=fields, place=place))
 
 
-def _text(value: Any, name: str, place: str) -> str:
+def _text(value: Any, name: str, place: str) -> str | None:
     if isinstance(value, dict) and name == "reference":
         return json.dumps(value)  # A program's tests.
     if isinstance(value, list | dict):
         raise ScoringError(f"{place}: `{name}` must be text, not {value!r:.40}")
-    return "" if value is None else str(value)
+    return None if value is None else str(value)
 
 
 def _row(record: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
@@ -77,5 +77,7 @@ def _summary(outcomes: Sequence[Outcome]) -> Iterator[str]:
     yield from format_table(
         "task", {task: estimates(its, Script()) for task, its in by_task.items()}
     )
+    if hopeless := sum(lacks_reference(outcome.question) for outcome in outcomes):
+        yield f"No reference, which drags the score down: {hopeless:,}"
     if misjudged := sum(outcome.verdict.fault is not None for outcome in outcomes):
         yield f"Misjudged by known faults of the official rules (see `fault`): {misjudged:,}"

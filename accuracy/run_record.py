@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from accuracy.errors import ScoringError
-from accuracy.run_files import RESULT
+from accuracy.run_files import RESULT, format_problem
 from accuracy.score import Bounds, Score
 from dataset import write_lines
 
-FORMAT = 1
 NOT_SCORED = "the replies have not been scored; `loadgen-harness score` does that"
 
 _REASON_OF_SCORING = re.compile(
     rf"{re.escape(NOT_SCORED)}|scoring failed: "
     r"|[\d,]+ samples? ha(s|ve) (no|more than one) reply in the log"
-    r"|\w+ (has a target of|is \S+, (below its target|above its ceiling) of) "
+    r"|\w+ (has a (target|ceiling) of|is \S+, (below its target|above its ceiling) of) "
 )
 
 
@@ -38,8 +37,8 @@ def read_run_record(run_dir: Path) -> RunRecord:
     """Of the accuracy run in `run_dir`, or in its accuracy/ after `--mode both`."""
     path = _find(run_dir)
     match result := _parse(path):
-        case {"format": int(found)} if found != FORMAT:
-            raise ScoringError(f"{path}: has format {found}; this version reads only {FORMAT}")
+        case {"format": int(found)} if problem := format_problem(found):
+            raise ScoringError(f"{path}: {problem}")
         case {"mode": str(mode)} if mode != "accuracy":
             raise ScoringError(
                 f"{path.parent}: is a {mode} run, which keeps no replies; "

@@ -31,8 +31,7 @@ def save_score(score: Score, folder: Path, *, official: bool) -> None:
         "notes": score.notes,
     }
     write_lines([json.dumps(summary, indent=2, default=asdict)], folder / run_files.SCORES)
-    if official:
-        _write_official(format_official(score), folder / run_files.ACCURACY_TXT)
+    _write_official(format_official(score) if official else None, folder / run_files.ACCURACY_TXT)
 
 
 def _as_json(outcome: Outcome) -> str:
@@ -42,10 +41,14 @@ def _as_json(outcome: Outcome) -> str:
     return json.dumps(row | {"reference": question.reference} | asdict(outcome.verdict) | lengths)
 
 
-def _write_official(text: str, path: Path) -> None:
+def _write_official(text: str | None, path: Path) -> None:
     try:
+        if text is None:
+            path.unlink(
+                missing_ok=True
+            )  # An earlier one would pass for the score of these replies.
         # Writing the same scores again would drop the `hash=` line that a submission appends.
-        if not (path.is_file() and path.read_bytes().startswith(text.encode())):
+        elif not (path.is_file() and path.read_bytes().startswith(text.encode())):
             path.write_bytes(text.encode())
     except OSError as error:
         raise ScoringError(f"{path}: cannot be written: {error.strerror}") from error

@@ -24,7 +24,9 @@ class Bounds:
             elif metrics[name] < target:
                 why[name] = f"{name} is {metrics[name]:.10g}, below its target of {target:.10g}"
         for name, most in self.ceilings.items():
-            if name in metrics and metrics[name] > most:
+            if name not in metrics:
+                why[name] = f"{name} has a ceiling of {most:.10g}, but it was not measured"
+            elif metrics[name] > most:
                 why[name] = f"{name} is {metrics[name]:.10g}, above its ceiling of {most:.10g}"
         return why
 

@@ -59,3 +59,8 @@ class Scorer:
     prepare: Callable[[Sequence[Question], ScoringOptions], Sequence[Question]] = _as_they_are
     """Called before anything is generated or judged, with all of this task's questions. It
     returns them in order, completed, or raises `ScoringError` if they cannot be judged here."""
+    needs_reference: bool = True
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return (self.metric, *self.grades) if self.metric else self.grades

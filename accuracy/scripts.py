@@ -14,12 +14,16 @@ LENGTHS = ("gen_len", "gen_num", "gen_tok_len", "tokens_per_sample")
 class Script:
     tasks: Mapping[str, str] = field(default_factory=dict)
     """The task of a row whose subset has this in its lower-cased name. The first fit wins."""
+    reads_metric_column: bool = False
+    """Whether a row's `metric` takes the place of its subset."""
     printed: tuple[str, ...] | None = None
     """The metrics in accuracy.txt, in order. None is all that were measured."""
     digits: Mapping[str, int] = field(
         default_factory=lambda: dict.fromkeys(ROUGE_NAMES, 4) | {"tokens_per_sample": 1}
     )
     """The metrics that are rounded."""
+    unbounded: tuple[str, ...] = ()
+    """Metrics whose ceiling MLPerf's checker never applies, since accuracy.txt leaves them out."""
     quoted: tuple[str, ...] = ()
     zero_if_absent: tuple[str, ...] = ()
     is_bare: bool = False
@@ -61,6 +65,7 @@ OFFICIAL: Mapping[str, Script] = {
         },
         printed=("exact_match",),
         digits={"exact_match": 3, "tokens_per_sample": 1},
+        unbounded=("tokens_per_sample",),
         is_bare=True,
         repeats={"aime25": 8, "gpqa_diamond": 5, "livecodebench_v6": 3},
         duplicates="scored",
@@ -72,6 +77,7 @@ OFFICIAL: Mapping[str, Script] = {
     ),
     "llama3.1-405b": Script(
         tasks={task: task for task in ("rouge", "niah_em", "qa_em")},
+        reads_metric_column=True,
         printed=("rougeL", "exact_match", *LENGTHS),
         digits={"tokens_per_sample": 1},
     ),

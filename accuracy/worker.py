@@ -1,6 +1,7 @@
 """A process that judges one reply after another, until its connection closes."""
 
 import signal
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -40,6 +41,9 @@ def _judge(job: Job, limit_s: float) -> Judged | ScoringError:
         verdict = scorer.judge(job.reply, job.question)
     except ScoringError as error:
         return error
+    except Exception as error:  # Counting the reply as wrong would blame the model for it.
+        traceback.print_exc()
+        return ScoringError(f"{job.question.place}: the scorer `{scorer.task}` failed: {error!r}")
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
     return Judged(verdict, characters(job))

@@ -151,8 +151,11 @@ class Benchmark:
         if not self.official:
             return name_or_folder == self.model
         last = name_or_folder.partition("/snapshots/")[0].rstrip("/").rpartition("/")[2]
-        own = _letters(self.model.rpartition("/")[2])
-        return re.fullmatch(f".*{own}({_PRECISION})*", _letters(last)) is not None
+        owner, _, own = map(_letters, self.model.rpartition("/"))
+        pattern = f"({owner}|meta|{_PRECISION})?{own}({_PRECISION})*"
+        # Caches and downloads put an owner into the folder's name, before `--` or `_`.
+        starts = (match.end() for match in re.finditer("^|--|_", last))
+        return any(re.fullmatch(pattern, _letters(last[start:])) for start in starts)
 
     def for_accuracy(self) -> "Benchmark":
         """With the data and the output limit of an accuracy run."""

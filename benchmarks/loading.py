@@ -32,26 +32,29 @@ def load_benchmark(name_or_toml_path: str, round: str | None = None) -> Benchmar
     )
 
 
-def bundled_benchmarks() -> list[Benchmark]:
-    """The default first."""
-    return [load_benchmark(name) for name in _bundled()]
+def bundled_benchmarks(round: str | None = None) -> list[Benchmark]:
+    """The default first, and MLPerf's last."""
+    return [_load_bundled(name, round) for name in _bundled()]
 
 
 def official_benchmarks(round: str) -> dict[str, Benchmark]:
-    benchmarks = (load_benchmark(name, round) for name in _bundled())
-    return {benchmark.name: benchmark for benchmark in benchmarks if round in benchmark.rounds}
+    return {each.name: each for each in bundled_benchmarks(round) if round in each.rounds}
 
 
 @cache
 def _bundled() -> dict[str, Path]:
-    official = sorted(_FOLDER.glob("mlperf/*.toml"), key=lambda path: path.stem)
-    paths = [*_FOLDER.glob("*.toml"), *official]
+    own = sorted(_FOLDER.glob("*.toml"), key=lambda path: (path.stem != DEFAULT_BENCHMARK, path))
+    paths = [*own, *sorted(_FOLDER.glob("mlperf/*.toml"), key=lambda path: path.stem)]
     return {path.stem: path for path in paths if path.stem != "rounds"}
 
 
 def _bundled_name(spelling: str) -> str | None:
-    name = spelling.lower().replace("_", ".")  # LoadGen writes llama3_1-8b.
-    return name if name in _bundled() else _ALIASES.get(name)
+    names = _ALIASES | {_folded(name): name for name in _bundled()}
+    return names.get(_folded(spelling))
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("_", ".")  # LoadGen writes llama3_1-8b.
 
 
 @cache

@@ -135,12 +135,12 @@ def _required_scenarios(table: Table, scenarios: list[str]) -> tuple[tuple[str, 
 
 
 def _accuracy(table: Table, top: Table) -> Accuracy:
-    scores = table.table("reference", TARGET_METRICS)
+    scores = _reference_scores(table)
     lengths = table.table("length", LENGTH_METRICS)
     return Accuracy(
         reference={
             metric: score
-            for metric in TARGET_METRICS
+            for metric in dict.fromkeys([*TARGET_METRICS, *scores.values])
             if (score := scores.number(metric, allow_zero=True, most=100)) is not None
         },
         target_fraction=_or(table.number("target_fraction", most=1), Accuracy().target_fraction),
@@ -153,6 +153,14 @@ def _accuracy(table: Table, top: Table) -> Accuracy:
         samples=table.integer("samples"),
         max_new_tokens=table.integer("max_new_tokens"),
     )
+
+
+def _reference_scores(table: Table) -> Table:
+    """A scorer that the file names may have metrics of its own, which scoring checks."""
+    scores, taken = table.table("reference"), [*map(str.lower, TARGET_METRICS), *LENGTH_METRICS]
+    own = [name for name in scores.values if name.isidentifier() and name.lower() not in taken]
+    scores.allow_only([*TARGET_METRICS, *(own if "scorer" in table.values else ())])
+    return scores
 
 
 def _bounds(table: Table, least_key: str, most_key: str) -> Bounds:

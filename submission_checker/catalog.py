@@ -46,7 +46,7 @@ def find_benchmark(
 
     definition = paths.definition(name)
     rounds = [other for other in ROUNDS if meant in official_benchmarks(other)]
-    bundled = {each.name: each for each in bundled_benchmarks() if not each.official}
+    bundled = {each.name: each for each in bundled_benchmarks(round_.name) if not each.official}
     if rounds:
         remedy = f"It is a benchmark of {' and '.join(rounds)}: check --version"
     elif paths.division != "open":

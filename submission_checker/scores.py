@@ -36,7 +36,8 @@ def check_scores(case: Case, text: str) -> Mapping[str, str]:
     """The metrics that have a target, as the file writes them."""
     floors, ceilings = case.benchmark.accuracy_targets, case.benchmark.accuracy_ceilings
     path, scores = case.paths.accuracy / ACCURACY_TXT, {}
-    for metric in (metric for metric in METRICS if metric in floors or metric in ceilings):
+    bounded = floors | ceilings
+    for metric in (metric for metric in METRICS | bounded if metric in bounded):
         low, high = floors.get(metric), ceilings.get(metric)
         rule = Rule.OUTPUT_LENGTH if metric in _LENGTHS else Rule.ACCURACY
         expected = " and ".join(

@@ -59,6 +59,7 @@ def _row(result: Result) -> dict[str, object]:
     assert result.score
     paths, system, submitter = result.paths, result.system, result.paths.submitter
     notes = (system["hw_notes"], system["sw_notes"])
+    scores = (f"{METRICS.get(key, key)}: {value}" for key, value in result.accuracy.items())
     location = paths.performance.relative_to(submitter.root)
     return {
         **system,
@@ -72,7 +73,7 @@ def _row(result: Result) -> dict[str, object]:
         "MlperfModel": result.benchmark,
         "Scenario": paths.scenario,
         "Result": result.score.value,
-        "Accuracy": "  ".join(f"{METRICS[key]}: {value}" for key, value in result.accuracy.items()),
+        "Accuracy": "  ".join(scores),
         "total_accelerators": int(system["number_of_nodes"]) * int(system["accelerators_per_node"]),
         "Location": f"{submitter.root}{os.sep}{location}",
         "notes": ". ".join(str(note) for note in notes if note),

@@ -87,7 +87,8 @@ def _judge(reply: str, question: Question) -> Verdict:
 
 
 def _running(task: str, read: _Reader, metric: str = "exact_match") -> Scorer:
-    return Scorer(task, _judge, metric, runs_code=True, prepare=partial(_prepare, read))
+    prepare = partial(_prepare, read)
+    return Scorer(task, _judge, metric, runs_code=True, prepare=prepare, needs_reference=False)
 
 
 def _extracting(task: str, extract: Callable[[str, str], str | None]) -> Scorer:

@@ -5,11 +5,24 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 
+from accuracy.errors import ScoringError
 from accuracy.scorer import Scorer
+from accuracy.scripts import AUTO, OFFICIAL
 
 
 @cache
 def scorers() -> Mapping[str, Scorer]:
     modules = [f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__)]
-    modules.append("accuracy.code.scorers")
-    return {scorer.task: scorer for name in modules for scorer in import_module(name).SCORERS}
+    found: dict[str, Scorer] = {}
+    for name in (*modules, "accuracy.code.scorers"):
+        for scorer in getattr(import_module(name), "SCORERS", ()):
+            if scorer.task in (AUTO, *OFFICIAL, *found):
+                raise ScoringError(f"{name}: there are two scorers `{scorer.task}`; rename one")
+            found[scorer.task] = scorer
+    return found
+
+
+def scorer_named(spelling: str) -> Scorer | None:
+    """As a row names it: in any letter case."""
+    wanted = spelling.strip().lower()
+    return next((each for task, each in scorers().items() if task.lower() == wanted), None)

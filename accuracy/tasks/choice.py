@@ -66,7 +66,9 @@ def _judge(
     text = final_section(_unescape(reply))
     stated = _last(_PLAINLY_STATED, text, letters)
     fault = None
-    if stated and (stated == expected) != correct:
+    if not correct and answer == expected.strip(" \t\n()."):
+        fault = "a reference with spaces or brackets round its letter matches nothing"
+    elif stated and (stated == expected) != correct:
         fault = "the letter that the reply states is not the one that is read"
     elif correct and _last(_ALONE, text, expected) and not _last(_AS_A_LETTER, text, expected):
         fault = "a word such as `a` or `I` is read as the answer"

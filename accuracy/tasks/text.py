@@ -4,6 +4,9 @@ from accuracy.exact_match import contains_phrase, is_same_answer
 from accuracy.rouge import ROUGE_NAMES, rouge
 from accuracy.scorer import Question, Scorer, Verdict
 
+ANY_TEXT = "text"
+"""The task of a row that has no other."""
+
 
 def _judge_summary(reply: str, question: Question) -> Verdict:
     candidates = (rouge(reply, reference) for reference in _references(question))
@@ -30,5 +33,5 @@ def _references(question: Question) -> list[str]:
 
 SCORERS = (
     Scorer("rouge", _judge_summary, metric=None, grades=ROUGE_NAMES),
-    Scorer("text", _judge_text, grades=ROUGE_NAMES),
+    Scorer(ANY_TEXT, _judge_text, grades=ROUGE_NAMES, needs_reference=False),
 )

@@ -29,6 +29,13 @@ def test_rows_gain_their_verdicts_and_keep_the_rest(score):
     ]
 
 
+def test_a_row_without_a_reference_is_left_out_or_named(score, capsys):
+    rows = score(row("text", "a", "a"), row("text", "a", None), row("aime", "Answer: 1", None))
+    assert [each["correct"] for each in rows] == [True, None, False]
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "text 1 exact_match 100.00" in printed and "drags the score down: 1" in printed
+
+
 def test_an_answer_that_would_never_be_judged_is_wrong_and_the_rest_go_on(score, monkeypatch):
     monkeypatch.setattr("accuracy.pool.CPU_LIMIT_S", 0.5)
     monkeypatch.setattr("accuracy.pool._cores", lambda: 1)

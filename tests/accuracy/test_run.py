@@ -1,8 +1,10 @@
 import ast
 import json
+import os
 import struct
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -81,7 +83,7 @@ def test_scoring_again_brings_result_json_up_to_date(make_run):
 
 
 def test_each_sample_is_scored_by_its_own_task_unless_the_run_names_no_scorer(make_run):
-    samples = [Sample((1,), "18", task="gsm8k"), Sample((1,), "B", task="choice")]
+    samples = [Sample((1,), "18", task="GSM8K"), Sample((1,), "B", task="choice")]
     replies = [(0, "The answer is 18."), (1, "Answer: B")]
     metrics = score_run(make_run(samples, replies, more={"scorer": "auto"})).metrics
     assert (metrics["gsm8k"], metrics["exact_match"], "rouge1" in metrics) == (100, 100, False)
@@ -117,6 +119,11 @@ def test_scoring_again_keeps_a_submissions_hash(make_run):
     assert path.read_text().endswith("hash=abc\n")
 
 
+def with_ceiling(scorer, **ceilings):
+    samples = [Sample((1,), "1", subset="aime")] * 4
+    return {"samples": samples, "more": {"scorer": scorer, "accuracy_ceilings": ceilings}}
+
+
 @pytest.mark.parametrize(
     ("run", "status", "words"),
     [
@@ -130,6 +137,9 @@ def test_scoring_again_keeps_a_submissions_hash(make_run):
         ({"status": "interrupted"}, 1, "the run was interrupted"),
         ({"more": {"accuracy_ceilings": {"tokens_per_sample": 10}}}, 0, "PASS"),
         ({"more": {"accuracy_ceilings": {"gen_len": 22}}}, 1, "23, above its ceiling of 22"),
+        (with_ceiling("llama3.1-8b", tokens_per_sample=9), 1, "10, above its ceiling of 9"),
+        (with_ceiling("deepseek-r1", gen_len=99), 1, "ceiling of 99, but it was not measured"),
+        (with_ceiling("gpt-oss-120b", tokens_per_sample=9), 0, "MLPerf's checker does not apply"),
         ({"more": {"scorer": "bleu"}}, 2, "there is no scorer `bleu`"),
         ({"more": {"scorer": "humaneval"}}, 2, "--allow-code-execution"),
         ({"more": {"scorer": "deepseek-r1"}}, 2, "samples.jsonl:1: has no subset"),
@@ -160,6 +170,7 @@ def test_a_missing_file_is_named(make_run, capsys, name):
 )
 def test_a_part_of_a_run_gets_no_accuracy_txt(make_run, run):
     folder = make_run(**run)
+    (folder / "accuracy.txt").write_text("{'exact_match': 100.0}")
     assert score_run(folder).problems
     assert not (folder / "accuracy.txt").exists()
 
@@ -194,7 +205,9 @@ def test_with_no_references_there_are_only_lengths(make_run):
 
 
 def test_the_module_scores_the_folder_of_a_run_in_both_modes(make_run):
-    command = [sys.executable, "-m", "accuracy", make_run().parent]
-    done = subprocess.run(command, capture_output=True, text=True)
+    samples = [replace(sample, subset="café") for sample in SAMPLES]
+    command = [sys.executable, "-m", "accuracy", make_run(samples).parent]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, capture_output=True, text=True, env=ascii_only)
     assert (done.returncode, done.stderr) == (0, "")
     assert "exact_match         75.00" in done.stdout

@@ -86,6 +86,7 @@ def test_digits_after_a_letter_do_not_reach_sympys_eval(monkeypatch):
         ("choice", "It is hard to answer a question so.", "A", "A", True, True),
         ("mmlu_pro", "The answer is (F). I hope this helps.", "F", "I", False, True),
         ("mmlu_pro", "The answer is I because of that.", "I", "I", True, False),
+        ("choice", "Answer: B", "(B)", "B", False, True),
         ("mmlu_pro", "['A']", "A", "A", True, False),
         ("choice_gptoss", "Answer: A<|channel|>final<|message|>**C**", "C", "C", True, False),
         ("choice_gptoss", "A close look shows it.\nAnswer: D", "D", "A", False, True),

@@ -95,6 +95,8 @@ def test_files_saved_on_windows(load, encoding):
         (MINIMAL + "max_new_token = 1", "did you mean `max_new_tokens`?"),
         (MINIMAL + "[scenarios.server]", "`scenarios.server` is not a known key; did you mean `Se"),
         (MINIMAL + "[accuracy.reference]\nrougel = 1", "did you mean `rougeL`?"),
+        (MINIMAL + "[accuracy.reference]\nbleu = 1", "is not a known key"),
+        (MINIMAL + "[accuracy]\nscorer = 'rouge'\nreference.rougel = 1", "did you mean `rougeL`?"),
         (MINIMAL + "[accuracy.reference]\nrouge1 = 101", "at most 100, not 101"),
         (MINIMAL + "[scenarios.Server]\ntarget_qps = 0", "`scenarios.Server.target_qps` must be"),
         (MINIMAL + "min_duration_s = nan", "`min_duration_s` must be a number"),

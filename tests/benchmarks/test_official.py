@@ -87,7 +87,7 @@ def test_what_each_round_has():
         "v6.0": set(),
         "v6.1": {"llama2-70b-99", "llama3.1-405b", "mixtral-8x7b"},
     }
-    assert [each.name for each in bundled_benchmarks()] == ["smollm2-135m", *FIGURES]
+    assert [each.name for each in bundled_benchmarks() if each.official] == [*FIGURES]
 
 
 def test_the_default_round_is_the_newest_that_has_the_benchmark():
@@ -172,6 +172,10 @@ def test_other_spellings(spelling, name, loadgen_key):
         ("deepseek-r1", "/hub/models--deepseek-ai--DeepSeek-R1/snapshots/56d4", True),
         ("deepseek-r1", "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B", False),
         ("deepseek-r1", "deepseek-ai/DeepSeek-R1-0528", False),
+        ("deepseek-r1", "/models/deepseek-ai-DeepSeek-R1", True),
+        ("llama3.1-8b", "/models/nvidia_Llama-3_1-8B-Instruct-FP8", True),
+        ("llama3.1-8b", "someone/Tuned-Meta-Llama-3.1-8B-Instruct", False),
+        ("gpt-oss-120b", "someone/tiny-random-gpt-oss-120b", False),
         ("deepseek-r1", "/work/deepseek-r1/models/tiny", False),
         ("smollm2-135m", "someone/SmolLM2-135M-Instruct", False),
     ],
