@@ -15,6 +15,7 @@ from dataset.formats.records import SURROGATE, Record, fold
 from dataset.formats.unpickler import Call
 
 _LONGEST_PYTHON_LIST = 2**20
+_ON, _OFF = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 
 
 class Columns:
@@ -94,6 +95,12 @@ class Columns:
             f"`{column}` must be a whole number from {least} to {limits.STATED_TOKENS}, "
             f"in digits alone, not {typed!r:.40}"
         )
+
+    def switch(self, column: str) -> bool:
+        typed = (self.text(column) or "false").strip().lower()
+        if typed not in _ON + _OFF:
+            self.fail(f"`{column}` must be true or false, not {typed!r:.40}")
+        return typed in _ON
 
     def check_encodable(self, text: str, column: str) -> None:
         if not text.isascii() and (half := SURROGATE.search(text)):

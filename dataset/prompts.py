@@ -115,7 +115,7 @@ def _batch_row(body: Columns, url: str) -> Row:
         chat_template=column != "prompt",
         reference=reply,
         max_new_tokens=next(map(body.length, body.filled(_BATCH_LIMITS)), None),
-        ignore_eos=body.get("ignore_eos") is True,
+        ignore_eos=body.switch("ignore_eos"),
         path=body.path,
         line=body.line,
     )

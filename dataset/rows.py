@@ -138,7 +138,7 @@ class _Reader:
             reference=references[0] if references else reply,
             extra={"references": references} if len(references) > 1 else {},
             max_new_tokens=columns.length("max_new_tokens"),
-            ignore_eos=(columns.first_text(["ignore_eos"]) or "").lower() == "true",
+            ignore_eos=columns.switch("ignore_eos"),
             path=columns.path,
             line=columns.line,
         )

@@ -165,3 +165,13 @@ def test_anything_is_read_or_named(tmp_path_factory, content):
         assert all(row.prompt for row in read_rows(path))
     except DatasetError as error:
         assert str(error).startswith(str(path))
+
+
+def test_ignore_eos_is_understood_or_refused(read):
+    def rows(*values):
+        return read("\n".join(json.dumps({"prompt": "a", "ignore_eos": each}) for each in values))
+
+    assert all(row.ignore_eos for row in rows(True, "TRUE ", 1, 1.0, "yes"))
+    assert not any(row.ignore_eos for row in rows(False, "False", 0, None, ""))
+    with pytest.raises(DatasetError, match="jsonl:1: `ignore_eos` must be true or false"):
+        rows("wahr")
