@@ -1,25 +1,16 @@
-"""The model's own replies with the state behind each token, generated once and kept on disk."""
+"""The model's own replies with the state behind each token, kept on disk."""
 
-import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from mtp_engine.engine import Engine
-from mtp_engine.training.prompts import PromptInventor
-from mtp_engine.types import SamplingParams
-
-REPLY_TOKENS = 160
-"""Longer replies from a small model mostly repeat themselves, which teaches a head nothing."""
 _SHARD_SECONDS = 60
 _FEWEST_EXAMPLES = 16
-_SAMPLED_SHARE = 0.5
 
 
 class Example(NamedTuple):
@@ -80,48 +71,3 @@ class Corpus:
         self.examples += map(Example, tokens, states, prompts.tolist())
         self.seconds += float(content["seconds"][0])
         self._shards += 1
-
-
-def replies(
-    engine: Engine, prompts: Iterator[Sequence[int]] | PromptInventor, rng: random.Random
-) -> Iterator[Example | None]:
-    """Keep the engine's batch full of prompts. Yield each reply, and None after every step."""
-    openings: dict[int, str] = {}
-    answering: dict[int, Sequence[int]] = {}
-
-    def answer(prompt: Sequence[int]) -> None:
-        params = SamplingParams(
-            max_new_tokens=REPLY_TOKENS,
-            temperature=0.7 if rng.random() < _SAMPLED_SHARE else 0.0,
-            top_k=50,
-            seed=rng.getrandbits(63),
-            return_hidden_states=True,
-        )
-        answering[engine.submit(prompt, params)] = prompt
-
-    while True:
-        for _ in range(engine.config.max_batch_size - len(openings) - len(answering)):
-            if isinstance(prompts, PromptInventor):
-                opening, start, params = prompts.begin()
-                if params is None:
-                    answer(start)
-                else:
-                    openings[engine.submit(start, params)] = opening
-            elif (prompt := next(prompts, None)) is not None:
-                answer(prompt)
-        if not engine.busy:
-            return
-        for update in engine.step():
-            if (end := update.completion) is None:
-                continue
-            if isinstance(prompts, PromptInventor):
-                if update.request_id in openings:
-                    answer(prompts.finish(openings.pop(update.request_id), end))
-                    continue
-                prompts.remember(end)
-            prompt = answering.pop(update.request_id)
-            if end.hidden_states is not None and len(end.token_ids) > 2:
-                tokens = np.array([*prompt, *end.token_ids], np.int32)
-                states = end.hidden_states.astype(bfloat16).view(np.uint16)
-                yield Example(tokens, states, len(prompt))
-        yield None

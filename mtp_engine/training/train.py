@@ -22,10 +22,11 @@ from mtp_engine.heads import HEAD_FORMAT, fingerprint, read_head
 from mtp_engine.model_config import read_model_config
 from mtp_engine.speculation import DEFAULT_STEPS
 from mtp_engine.training.batches import one_pass, reply_length
-from mtp_engine.training.corpus import Corpus, Example, replies
+from mtp_engine.training.corpus import Corpus, Example
 from mtp_engine.training.distill import BATCH_ROWS, Distiller, tokens_by_frequency
 from mtp_engine.training.export import export
 from mtp_engine.training.prompts import PromptInventor
+from mtp_engine.training.replies import Prompts, replies
 from mtp_engine.types import Completion, EngineConfig, ModelError, SamplingParams
 
 _GENERATING_SHARE = 0.55
@@ -57,7 +58,8 @@ def train_head(
     earlier = read_head(locate(start_from), config, tensors) if start_from else None
     if earlier and not earlier.self_trained:
         raise ModelError(f"{start_from} was not made by train-head, so it cannot be trained on")
-    work = _claim(folder, target["target_fingerprint"], prompts)
+    started_from = earlier and earlier.provenance
+    work = _claim(folder, target["target_fingerprint"], prompts, started_from)
     corpus, checkpoint = Corpus(work / "corpus"), work / "checkpoint.pt"
     if not checkpoint.exists():
         plain = EngineConfig(runner="cpu", speculative_steps=0, max_batch_size=48, threads=threads)
@@ -78,33 +80,43 @@ def train_head(
         "prompts": "invented by the model" if prompts is None else "the user's",
         "reply_tokens": sum(map(reply_length, examples)),
         "updates": distiller.steps,
-        "started_from": earlier and earlier.provenance,
+        "started_from": started_from,
     }
     vocabulary = tokens_by_frequency(examples, config.vocab_size)[:_DRAFT_VOCABULARY]
     export(distiller.layer, vocabulary, source, provenance, folder)
+    results = _try_out(model, folder, held_out, threads)
+    shutil.rmtree(work)
+    return results
+
+
+def _try_out(
+    model: str, head: Path, held_out: list[Example], threads: int | None
+) -> list[Completion]:
     options = EngineConfig(
         runner="cpu",
-        draft_head=str(folder),
+        draft_head=str(head),
         speculative_steps=DEFAULT_STEPS,
         prompt_lookup=False,  # it would hide a poor head
         threads=threads,
     )
     with Engine(model, options) as engine:
-        results = engine.generate((e.tokens[: e.prompt_length] for e in held_out), SamplingParams())
-    shutil.rmtree(work)
-    return results
+        return engine.generate((e.tokens[: e.prompt_length] for e in held_out), SamplingParams())
 
 
-def _claim(folder: Path, target: str, prompts: Sequence[Sequence[int]] | None) -> Path:
+def _claim(
+    folder: Path, target: str, prompts: Sequence[Sequence[int]] | None, started_from: object
+) -> Path:
     """The folder for unfinished work, which a later call may take up only for the same job."""
     work = folder / "work"
     digest = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
-    job, record = {"format": HEAD_FORMAT, "target": target, "prompts": digest}, work / "job.json"
+    job = {"format": HEAD_FORMAT, "target": target, "prompts": digest, "started_from": started_from}
+    record = work / "job.json"
     if record.exists():
-        if read_json(record) != job:
+        if {"started_from": started_from} | read_json(record) != job:  # An older one lacks that.
             raise ModelError(
-                f"{folder} holds unfinished training for another model or other prompts. "
-                "Repeat that command to finish it, or choose another --output-dir."
+                f"{folder} holds unfinished training for another model or other prompts, or from "
+                "another --draft-head. Repeat that command to finish it, or choose another "
+                "--output-dir."
             )
     elif folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise ModelError(f"{folder} is not an empty folder. Choose another --output-dir.")
@@ -122,7 +134,7 @@ def _generate(
     prompts: Sequence[Sequence[int]] | None,
     rng: random.Random,
 ) -> None:
-    source: PromptInventor | Iterator[Sequence[int]]
+    source: Prompts
     if prompts is None:
         source = PromptInventor(tokenizer, rng)
     else:  # shuffled, since time may run out first

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from benchmarks import DEFAULT_BENCHMARK, load_benchmark
+from mtp_engine import ModelError
 from mtp_engine.training import train
 from mtp_engine.training.distill import Distiller
 from tests.mtp_engine import tiny
@@ -62,6 +63,10 @@ def test_a_stopped_training_goes_on_from_its_checkpoint(command, model, tmp_path
     monkeypatch.setattr(train, "_generate", None)
     assert command(*flags, prompts).status == 0
     assert seen == [0, 1, 2, *range(2, 12)]
+
+    train._claim(tmp_path / "next", "target", None, started_from={"updates": 12})
+    with pytest.raises(ModelError, match="another --draft-head"):
+        train._claim(tmp_path / "next", "target", None, started_from=None)
 
 
 def test_only_our_own_heads_can_be_started_from(command, model, tmp_path):
