@@ -16,7 +16,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from mtp_engine.flags import ENGINE_OPTIONS
-from mtp_engine.server.engine_link import EngineProcess
+from mtp_engine.server.engine_link import EngineLink, EngineProcess
 from mtp_engine.server.errors import StartError
 from mtp_engine.server.gate import Gate
 from mtp_engine.server.routes import Routes
@@ -36,16 +36,10 @@ async def serve(args: argparse.Namespace) -> int:
         _say(f"Loading {args.model}")
         process = EngineProcess(args.model, config)
         stack.callback(process.close)
-        try:
-            vocabulary = Vocabulary(args.model)
-        except StartError:
-            await process.ready(None)  # The engine can better say what is wrong with a model.
-            raise
+        vocabulary = await _load_vocabulary(args.model, process)
         gate = Gate(args.api_key)
         await _open_site(gate, listener, stack)
-        signals: asyncio.Queue[int] = asyncio.Queue()
-        for signum in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(signum, signals.put_nowait, signum)
+        signals = _stop_signals()
         stop = asyncio.create_task(signals.get())
         loading = asyncio.create_task(process.ready(vocabulary.tokenizer))
         await _first(stop, loading)
@@ -57,16 +51,35 @@ async def serve(args: argparse.Namespace) -> int:
             stack.callback(listening.cancel)
             await _first(stop, listening)
             if not routes.engine.failure:
-                _say(f"Draining for up to {args.drain_timeout} s. Another signal ends that.")
-                waits = asyncio.create_task(gate.drain()), asyncio.create_task(signals.get())
-                await _first(*waits, timeout_s=args.drain_timeout)
-                routes.engine.abort(503, "the server shut down before the reply was complete")
+                await _drain(gate, routes.engine, signals, args.drain_timeout)
             if routes.engine.failure:
                 _say(f"error: {routes.engine.failure}. Restart the server")
                 await stop
                 return 1
         loading.cancel()
         return 130 if stop.result() == signal.SIGINT else 0
+
+
+def _stop_signals() -> asyncio.Queue[int]:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signum, signals.put_nowait, signum)
+    return signals
+
+
+async def _load_vocabulary(model: str, process: EngineProcess) -> Vocabulary:
+    try:
+        return Vocabulary(model)
+    except StartError:
+        await process.ready(None)  # The engine can better say what is wrong with a model.
+        raise
+
+
+async def _drain(gate: Gate, engine: EngineLink, signals: asyncio.Queue[int], seconds: int) -> None:
+    _say(f"Draining for up to {seconds} s. Another signal ends that.")
+    waits = asyncio.create_task(gate.drain()), asyncio.create_task(signals.get())
+    await _first(*waits, timeout_s=seconds)
+    engine.abort(503, "the server shut down before the reply was complete")
 
 
 def _engine_config(args: argparse.Namespace) -> EngineConfig:

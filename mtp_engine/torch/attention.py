@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from mtp_engine.torch.device import Device
-from mtp_engine.torch.layout import PAGE_SIZE, SHORT_ROWS, Layout
+from mtp_engine.torch.layout import PAGE_SIZE, SHORT_ROWS, Batch, Layout
 
 PAGED = "mtp_engine"
 """The name under which transformers knows it."""
@@ -74,6 +74,15 @@ def keep_latents(model: nn.Module) -> None:
             layer.expand_kv = lambda latent, rotary: (torch.cat([latent, rotary], -1), None)
 
 
+class _Rules(NamedTuple):
+    """How a layer scores its keys."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+
 def _paged_attention(
     module: Any,
     query: Tensor,
@@ -83,7 +92,6 @@ def _paged_attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    position_ids: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Each of the three is [1, head, row, element]. The result is [1, row, head, element]."""
@@ -101,29 +109,34 @@ def _paged_attention(
         query = torch.cat([plain @ to_keys, rotary], -1)
     handed = [key] if value is None else [key, value]
     stores = [cache.write(each[0].transpose(0, 1), layout.slots) for each in handed]
-
-    results = []
-    for batch in layout.batches:
-        gathered = [
-            store.index_select(0, batch.pages).view(batch.spans, -1, *store.shape[2:])
-            for store in stores
-        ]
-        keys, values = gathered[0].transpose(1, 2), gathered[-1].transpose(1, 2)
-        queries = torch.unflatten(query[:, batch.rows], 1, (batch.spans, -1)).transpose(0, 1)
-        queries = torch.unflatten(queries, 1, (keys.shape[1], -1))
-        mask = batch.mask(window, query.dtype)
-        step = max(_MOST_SCORES // keys.shape[2], SHORT_ROWS)
-        for first in range(0, queries.shape[3], step):
-            part, part_mask = (each[..., first : first + step, :] for each in (queries, mask))
-            if softcap is None and s_aux is None:
-                mixed = _fused(part, keys, values, part_mask, scale)
-            else:
-                mixed = _spelled_out(part * scale, keys, values, part_mask, softcap, s_aux)
-            results.append(mixed.permute(0, 3, 1, 2, 4).reshape(-1, len(query), mixed.shape[-1]))
-    result = torch.cat(results)
+    rules = _Rules(scale, window, softcap, s_aux)
+    result = torch.cat(
+        [part for batch in layout.batches for part in _attend(batch, query, stores, rules)]
+    )
     if value is None:
         result = (result[..., : to_values.shape[2]].transpose(0, 1) @ to_values.mT).transpose(0, 1)
     return result[None].contiguous(), None
+
+
+def _attend(batch: Batch, query: Tensor, stores: list[Tensor], rules: _Rules) -> Iterator[Tensor]:
+    """The batch's results as [row, head, element], some rows at a time."""
+    scale, window, softcap, sinks = rules
+    gathered = [
+        store.index_select(0, batch.pages).view(batch.spans, -1, *store.shape[2:])
+        for store in stores
+    ]
+    keys, values = gathered[0].transpose(1, 2), gathered[-1].transpose(1, 2)
+    queries = torch.unflatten(query[:, batch.rows], 1, (batch.spans, -1)).transpose(0, 1)
+    queries = torch.unflatten(queries, 1, (keys.shape[1], -1))
+    mask = batch.mask(window, query.dtype)
+    step = max(_MOST_SCORES // keys.shape[2], SHORT_ROWS)
+    for first in range(0, queries.shape[3], step):
+        part, part_mask = (each[..., first : first + step, :] for each in (queries, mask))
+        if softcap is None and sinks is None:
+            mixed = _fused(part, keys, values, part_mask, scale)
+        else:
+            mixed = _spelled_out(part * scale, keys, values, part_mask, softcap, sinks)
+        yield mixed.permute(0, 3, 1, 2, 4).reshape(-1, len(query), mixed.shape[-1])
 
 
 def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -171,7 +184,7 @@ def _check_plain(
     module: Any, query: Tensor, key: Tensor, layout: Layout, extras: dict[str, Any]
 ) -> None:
     for name, extra in extras.items():
-        if isinstance(extra, Tensor) and name != "cache_position":
+        if isinstance(extra, Tensor) and name not in ("cache_position", "position_ids"):
             raise NotImplementedError(f"its attention needs a {name} of its own")
     if not getattr(module, "is_causal", True) or extras.get("is_causal") is False:
         raise NotImplementedError("its attention is not causal")

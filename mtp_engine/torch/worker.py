@@ -74,12 +74,7 @@ class DeviceWorker:
         logits, indices = result.logits.float(), layout.positions[outputs] + 1 - prompt_lengths
         chosen, top = sampling.choose(self._device, logits, indices, _draws(plan))
 
-        # As in `speculation.accept`: go on only while the target's token equals the draft.
-        grid = grid.view(len(plan), -1)
-        is_draft = torch.arange(grid.shape[1] - 1, device=grid.device) < drafted[:, None]
-        agrees = is_draft & (chosen[grid[:, :-1]] == tokens[outputs[grid[:, 1:]]])
-        accepted = agrees.cumprod(1).sum(1)
-        last = grid.gather(1, accepted[:, None])[:, 0]
+        accepted, last = _verify(chosen, tokens[outputs], grid.view(len(plan), -1), drafted)
         self._cached[seats] = newest = torch.minimum(cached + reads + accepted, limits - 1)
         self._text[seats, newest] = chosen[last].where(samples > 0, self._text[seats, newest])
         if self._runner.head:
@@ -107,6 +102,18 @@ class DeviceWorker:
         prompt_lengths = [work.track.prompt_length for work in plan for _ in range(1 + work.drafts)]
         state_rows = [row for work, end in ends for row in range(end - wanted_states(work), end)]
         return self._device.integers(outputs, grid, prompt_lengths, state_rows)
+
+
+def _verify(chosen: Tensor, read: Tensor, grid: Tensor, drafted: Tensor) -> tuple[Tensor, Tensor]:
+    """By sequence: how many drafts stand, and the output that gave its newest token.
+
+    Each output has `read` one token and `chosen` the next. `grid` has each sequence's outputs.
+    As in `speculation.accept`, a chain goes on only while the target's token equals the draft.
+    """
+    is_draft = torch.arange(grid.shape[1] - 1, device=grid.device) < drafted[:, None]
+    agrees = is_draft & (chosen[grid[:, :-1]] == read[grid[:, 1:]])
+    accepted = agrees.cumprod(1).sum(1)
+    return accepted, grid.gather(1, accepted[:, None])[:, 0]
 
 
 def _span(work: Work) -> Span:
