@@ -1,5 +1,6 @@
 """The process of `loadgen-harness`. It imports the rest only once Ctrl-C is taken care of."""
 
+import io
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from harness.commands import execute
     from harness.tasks import has_abandoned_thread
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the locale.
     argv = sys.argv[1:] if argv is None else argv
     if list(argv[:1]) != ["train-head"]:
         forgo_torch()

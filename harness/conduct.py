@@ -129,7 +129,7 @@ class _Course:
             label = run.folder.name
         else:
             _announce(run, label, planned)
-        (run.folder / run_folder.USER_CONF).write_text(run.load.as_user_conf(total))
+        (run.folder / run_folder.USER_CONF).write_text(run.load.as_user_conf(total), "utf-8")
         if isinstance(backend, Metered):
             await backend.begin_run()
         with _short_collections(), run.ledger as ledger:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accuracy.cli import scoring_options
+from accuracy.questions import check_targets
 from accuracy.run import check_scorable
 from benchmarks import ROUNDS, Benchmark, ScenarioRules, load_benchmark
 from harness.audit import rules_of
@@ -100,6 +101,7 @@ def _resolve_data(
     each = [read(args, one) for one in defined[: 1 if defined[0] == defined[-1] else 2]]
     if "accuracy" in modes or args.compliance == "TEST07":
         scorer, options = args.scorer or each[-1].scorer, scoring_options(args)
+        check_targets(benchmark)
         check_scorable(each[-1].rows, scorer, options)
         each[-1] = replace(each[-1], scorer=scorer, scoring=options)
     return each

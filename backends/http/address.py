@@ -65,13 +65,7 @@ def parse_address(url: str, headers: Mapping[str, str], secrets: Iterable[str] =
         fields["authorization"] = f"Bearer {key}"
     fields |= _basic("authorization", parts) | {k.lower(): v for k, v in headers.items()}
 
-    proxy, for_proxy = None, {}
-    proxies = getproxies()
-    if (via := proxies.get(parts.scheme) or proxies.get("all")) and not proxy_bypass(authority):
-        via_parts, via_host, via_port = _split(
-            via, "the proxy variable", "http://proxy:3128", ("http",)
-        )
-        proxy, for_proxy = (via_host, via_port), _basic("proxy-authorization", via_parts)
+    proxy, for_proxy = _proxy_for(parts.scheme, authority)
     named = [*fields.items(), *for_proxy.items(), *parse_qsl(parts.query)]
     far_end = f"{bracketed}:{port}"
     return Address(
@@ -92,6 +86,15 @@ def parse_address(url: str, headers: Mapping[str, str], secrets: Iterable[str] =
             *(word for name, value in named if is_secret_name(name) for word in _words(value)),
         ),
     )
+
+
+def _proxy_for(scheme: str, authority: str) -> tuple[tuple[str, int] | None, dict[str, str]]:
+    """Its address, if there is one, and the headers that it needs."""
+    proxies = getproxies()
+    if not (via := proxies.get(scheme) or proxies.get("all")) or proxy_bypass(authority):
+        return None, {}
+    parts, host, port = _split(via, "the proxy variable", "http://proxy:3128", ("http",))
+    return (host, port), _basic("proxy-authorization", parts)
 
 
 def _words(credentials: str) -> list[str]:

@@ -14,6 +14,7 @@ from harness.compare.sides import Side, ask_the_same, same_samples
 from harness.report.accuracy import LENGTHS
 from harness.report.answers import Judged, read_verdicts
 from harness.report.stored import StoredRun
+from harness.result import RunResult
 from harness.summary import format_ms
 
 THROUGHPUT = "Output tokens/s"
@@ -67,21 +68,33 @@ class Figure:
 
 
 def speed_figures(run: StoredRun, base: StoredRun) -> Iterator[Figure]:
+    yield from _rates(run, base)
+    yield from _times(run, base)
+    yield from _of_the_replies(run.result, base.result)
+
+
+def _rates(run: StoredRun, base: StoredRun) -> Iterator[Figure]:
     own, other = run.result, base.result
-    good, base_good = run.requests.completed, base.requests.completed
     if own.tokens_per_s and other.tokens_per_s:
         ratio = own.tokens_per_s / other.tokens_per_s
         yield Figure(
             name=THROUGHPUT,
             value=own.tokens_per_s,
             base=other.tokens_per_s,
-            interval=intervals.of_throughput(good, base_good, ratio),
+            interval=intervals.of_throughput(
+                run.requests.completed, base.requests.completed, ratio
+            ),
             better="higher",
             resolution=_SLIGHT_SHARE * other.tokens_per_s,
             role="judged",
         )
     if own.requests_per_s and other.requests_per_s:
         yield Figure(name="Requests/s", value=own.requests_per_s, base=other.requests_per_s)
+
+
+def _times(run: StoredRun, base: StoredRun) -> Iterator[Figure]:
+    own, other = run.result, base.result
+    good, base_good = run.requests.completed, base.requests.completed
     # In a growing queue each wait is the sum of all before it: one draw, not many.
     is_queue = _only_queues(run) and _only_queues(base)
     blur_ms = max(_blur_ms(run), _blur_ms(base))
@@ -105,6 +118,9 @@ def speed_figures(run: StoredRun, base: StoredRun) -> Iterator[Figure]:
                 ),
                 role=_role(figure.name, other.scenario),
             )
+
+
+def _of_the_replies(own: RunResult, other: RunResult) -> Iterator[Figure]:
     if own.requests.completed and other.requests.completed:
         length, base_length = (one.tokens.output / one.requests.completed for one in (own, other))
         yield Figure(name="Tokens per reply", value=length, base=base_length)

@@ -28,8 +28,9 @@ def read_system_file(path: Path) -> dict[str, Any]:
 def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if fields.setdefault(name.strip(), value) != value:
+        if name.strip() in fields and fields[name.strip()] != value:
             raise ValueError(f"{name!r} has two values")
+        fields[name.strip()] = value
     return fields
 
 

@@ -66,11 +66,7 @@ async def open_series(
             stack.callback((folder / LOCK).unlink, missing_ok=True)
             earlier = kind.read(folder) if (folder / kind.FILE).stat().st_size else None
             session = await stack.enter_async_context(open_session(settings, backend, folder))
-            if users > (most := session.info.max_concurrency or users):
-                raise SetupError(
-                    f"the backend can have only {most:,} requests in flight. Lower --concurrency, "
-                    "or for a server raise the hard limit on open files."
-                )
+            _check_room(session, users)
             settings = replace(session.adopt(settings), resume=False)
             workload = await session.workload(settings)
         except BaseException:
@@ -94,11 +90,23 @@ async def open_series(
         try:
             yield Series(session, settings, workload, folder, record)
         finally:
-            record.save(folder)
-            show(series_text(record, folder))
-            report_after_run(folder)
-            if record.status in ("interrupted", "failed"):
-                say(f"The same command with --resume --output-dir {folder} goes on from here.")
+            _conclude(record, folder)
+
+
+def _check_room(session: Session, users: int) -> None:
+    if users > (most := session.info.max_concurrency or users):
+        raise SetupError(
+            f"the backend can have only {most:,} requests in flight. Lower --concurrency, "
+            "or for a server raise the hard limit on open files."
+        )
+
+
+def _conclude(record: Record, folder: Path) -> None:
+    record.save(folder)
+    show(series_text(record, folder))
+    report_after_run(folder)
+    if record.status in ("interrupted", "failed"):
+        say(f"The same command with --resume --output-dir {folder} goes on from here.")
 
 
 def _describe_work(session: Session, settings: Settings, workload: Workload) -> dict[str, Any]:

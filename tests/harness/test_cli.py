@@ -1,6 +1,7 @@
 """Flags, settings and folders."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,23 @@ def test_help_has_examples_and_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "harness.cli" in imported
     assert not imported & {"numpy", "numba", "transformers", "torch", "mlperf_loadgen"}
+
+
+def test_text_that_the_locale_lacks_is_escaped(tmp_path):
+    (tmp_path / "b.toml").write_text(
+        f'format = 1\nextends = "{DEFAULT_BENCHMARK}"\ndescription = "caf\\u00e9"'
+    )
+    argv = [sys.executable, "-m", "harness", "benchmarks", tmp_path / "b.toml"]
+    done = subprocess.run(argv, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, rb"caf\xe9" in done.stdout) == (0, True)
+
+
+def test_a_target_that_no_scorer_measures_is_refused_before_the_run(run, benchmark_file):
+    misspelt = benchmark_file.with_name("misspelt.toml")
+    text = benchmark_file.read_text().replace("exact_match", "exact_mach")
+    misspelt.write_text(f'{text}\n[accuracy]\nscorer = "text"')
+    outcome = run(f"--benchmark {misspelt} --accuracy", backend := ScriptedBackend())
+    assert (outcome.status, backend.starts, "`exact_match`?" in outcome.err) == (2, 0, True)
 
 
 def test_version(command):

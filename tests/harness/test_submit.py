@@ -340,7 +340,7 @@ def test_a_system_file_is_read_as_editors_save_it(tmp_path, encoding):
         (b'{\n"cooling": "air",\n}', "line 3"),
         (b'{"cooling": "air", "cooling": "water"}', "'cooling' has two values"),
         (b'{\n"cooling": "\xe0 eau"}', "box.json:2: is not UTF-8"),
-        (b'{"number_of_nodes": NaN}', "not valid JSON"),
+        (b'{"number_of_nodes": NaN}', "not valid JSON: Out of range"),
         (b"[]", "must hold one JSON object"),
     ],
 )
