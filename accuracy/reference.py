@@ -71,7 +71,7 @@ def _toml(score: Score, benchmark: Benchmark) -> str:
 
 def _run(args: argparse.Namespace) -> None:
     if find_spec("torch") is None:
-        raise ScoringError("this needs torch; install it with `pip install '.[torch]'`")
+        raise ScoringError("this needs torch; install it with `pip install torch`")
     benchmark = load_benchmark(args.benchmark).for_accuracy()
     if benchmark.sampling.temperature > 0:
         raise ScoringError(f"{benchmark.name} samples its replies; this measures greedy ones only")

@@ -15,7 +15,7 @@ _MAX_INPUT_TOKENS = 1024
 
 def train_head(args: argparse.Namespace) -> None:
     if find_spec("torch") is None:
-        raise SetupError("train-head needs torch. Install it with `pip install '.[torch]'`.")
+        raise SetupError("train-head needs torch. Install it with `pip install torch`.")
     model = args.model or load_benchmark(DEFAULT_BENCHMARK).model
     rows = args.dataset and read_rows(
         resolve_dataset(args.dataset), prompt_column=args.prompt_column

@@ -159,7 +159,7 @@ def _unpickle(path: Path) -> dict[str, NDArray[Any]]:
     try:
         import torch
     except ImportError:
-        raise ModelError(f"reading {path} needs torch: `pip install '.[torch]'`") from None
+        raise ModelError(f"reading {path} needs torch: `pip install torch`") from None
     try:
         return {
             name: t.view(torch.uint16).numpy().view(bfloat16)

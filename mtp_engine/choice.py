@@ -8,7 +8,7 @@ from mtp_engine.checkpoint import read_json
 from mtp_engine.model_config import RECIPES, CpuRunnerLacks, read_model_config
 from mtp_engine.types import EngineConfig, ModelError
 
-_INSTALL = "Install it with `pip install '.[torch]'`."
+_INSTALL = "Install it with `pip install torch`."
 
 
 def choose_runner(folder: Path, options: EngineConfig) -> str:

@@ -52,7 +52,7 @@ def test_the_choice_of_the_cpu_runner(choose, case):
 def test_a_base_install_gives_the_command_that_it_lacks(choose, case, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert choose(gpu=True) == "cpu"
-    with pytest.raises(ModelError, match=r"pip install '\.\[torch\]'"):
+    with pytest.raises(ModelError, match="pip install torch"):
         choose(**case)
 
 
