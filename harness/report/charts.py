@@ -131,6 +131,8 @@ def _axis(axis: Axis) -> dict[str, Any]:
     }
     if axis.kind == "category":
         return layout
+    if axis.kind == "log":
+        layout["nticks"] = 4  # With more, plotly.js labels every digit, and the labels overlap.
     return layout | {"tickformat": ",~r", "hoverformat": ",.5~r", "tickangle": 0}
 
 
