@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, get_args
 
-from tqdm import tqdm
-
 from dataset.budget import CONTEXT_FLAG, LengthBudget
 from dataset.errors import DatasetError
 from dataset.filler import FillerWriter
@@ -41,6 +39,8 @@ def build_samples(
     overlong: Overlong = "refuse",
 ) -> Prepared:
     """With no tokenizer, text is neither counted nor bounded, and its sample has no ids."""
+    from tqdm import tqdm
+
     if overlong not in OVERLONG_POLICIES:
         raise ValueError(f"overlong must be one of {OVERLONG_POLICIES}, not {overlong!r}")
     encoder, budget = _Encoder(tokenizer), _with_models_context(budget, tokenizer)

@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signum, lambda *_: os._exit(Exit.INTERRUPTED))
     from dataset import forgo_torch
     from harness.commands import execute
-    from harness.tasks import has_abandoned_thread
+    from harness.threads import has_abandoned_thread
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the locale.

@@ -20,7 +20,6 @@ from harness.console import say, show
 from harness.errors import Exit, SetupError
 from harness.report import cli as report_command
 from harness.submit import flags as submit_flags
-from harness.tasks import run_interruptibly
 from harness.tuning import flags as tuning_flags
 from mtp_engine.flags import add_engine_flags
 from mtp_engine.server import cli as serve_command
@@ -204,6 +203,7 @@ def _add_version(parser: argparse.ArgumentParser) -> None:
 def _run(args: argparse.Namespace) -> Exit:
     from harness.runner import Runner
     from harness.settings import resolve_settings
+    from harness.tasks import run_interruptibly
 
     settle_scenario(args)
     settings = resolve_settings(args)

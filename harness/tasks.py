@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
@@ -10,10 +9,9 @@ from typing import Any, NoReturn, TypeVar
 import uvloop
 
 from harness.signals import stop_signals
+from harness.threads import start_thread
 
 T = TypeVar("T")
-
-_WORKER = "harness-worker"
 
 
 def run_interruptibly(main: Coroutine[Any, Any, T]) -> T:
@@ -73,14 +71,9 @@ async def in_thread(function: Callable[[], T]) -> T:
         except Exception as error:
             future.set_exception(error)
 
-    thread = threading.Thread(target=work, name=_WORKER, daemon=True)
-    thread.start()
+    thread = start_thread(work)
     try:
         return await asyncio.wrap_future(future)
     finally:
         if future.done():
             thread.join()
-
-
-def has_abandoned_thread() -> bool:
-    return any(thread.name == _WORKER for thread in threading.enumerate())

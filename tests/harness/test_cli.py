@@ -23,7 +23,7 @@ def test_help_has_examples_and_imports_nothing_heavy():
     assert "examples:" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "harness.cli" in imported
-    assert not imported & {"numpy", "numba", "transformers", "torch", "mlperf_loadgen"}
+    assert not imported & {"numpy", "numba", "transformers", "torch", "mlperf_loadgen", "asyncio"}
 
 
 def test_text_that_the_locale_lacks_is_escaped(tmp_path):
