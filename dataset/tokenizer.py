@@ -57,6 +57,8 @@ def model_context_length(tokenizer: Tokenizer) -> int | None:
 
 def _load(name_or_dir: str, *, local_files_only: bool) -> Tokenizer:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Its telemetry would wait for the hub even when every file is in the cache.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from transformers import AutoTokenizer
 
     try:
