@@ -33,7 +33,7 @@ from harness.summary import print_summary
 from harness.sut import Answered, Sut
 from harness.tasks import guarded, in_thread
 from harness.verdict import achieved_qps
-from harness.warmup import probe, sized, warm_up
+from harness.warmup import needs_probe, probe, sized, warm_up
 from harness.workload import Workload
 from submission_checker import DetailLog, LogError, read_detail_log
 
@@ -103,11 +103,13 @@ class _Course:
 
     async def _measure_self_sized(self) -> DetailLog:
         run = self._run
-        if run.load.min_duration_ms:
+        if needs_probe(run.load, self._session.info):
             if not run.quiet:
                 say("Probing the backend's speed, to size the run")
             probing = probe(self._client, self._workload, run.load, run.max_concurrency)
             run.load = sized(run.load, await guarded(probing, self._client.watch()))
+        elif run.load.min_duration_ms:
+            run.load = replace(run.load, target_qps=run.load.qps)
         log = await self._measure()
         for _ in range(_MOST_REDOS):
             if log["result_min_duration_met"] or run.ledger.failed:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
+from backends import BackendInfo
 from harness.client import Client
 from harness.console import warn
 from harness.load import Load
@@ -18,6 +19,7 @@ _WARM_UP_TOKENS = 8
 _FIRST_STREAMS = 16
 _MOST_STREAMS = 2048
 _SLOWEST_QPS = 0.001
+_SHORT_RUN_S = 10
 
 # A short probe never sees a batching backend at full speed, so Offline plans for more than it
 # measured. LoadGen doubles a SingleStream estimate itself, which is more room than it needs.
@@ -38,6 +40,11 @@ def sized(load: Load, measured_qps: float) -> Load:
     """The load that outlasts the minimum duration on a backend of this speed."""
     qps = max(measured_qps * _MARGIN[load.scenario], _SLOWEST_QPS)
     return replace(load, target_qps=float(f"{qps:.4g}"))
+
+
+def needs_probe(load: Load, info: BackendInfo) -> bool:
+    """One pass on the local engine mostly outlasts a short minimum, and is cheap to lose if not."""
+    return load.min_duration_s > (_SHORT_RUN_S if info.name == "local" else 0)
 
 
 async def probe(

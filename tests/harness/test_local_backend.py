@@ -2,9 +2,13 @@
 
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+
+from backends import BackendError
+from tests.harness.scripted import ScriptedBackend
 
 RUN_HARNESS = Path(__file__).parents[2] / "run_harness.py"
 SMALL = ["--samples", "4", "--max-new-tokens", "8", "--min-duration", "0"]
@@ -22,6 +26,28 @@ def test_offline_in_both_modes(launch):
     assert accuracy["accuracy"]["gen_tok_len"] == accuracy["tokens"]["output"]
     assert accuracy["accuracy"]["rouge1"] > 0
     assert all(row["text"].strip() for row in (both / "accuracy").rows)
+
+
+@pytest.mark.parametrize(
+    ("backend", "seconds", "is_probed"),
+    [("local", 10, False), ("local", 11, True), ("vllm", 10, True), ("vllm", 0, False)],
+)
+def test_only_a_short_run_on_the_engine_sizes_itself_by_its_first_pass(
+    run, backend, seconds, is_probed
+):
+    class Unplugged(ScriptedBackend):
+        async def start(self):
+            return replace(await super().start(), name=backend)
+
+        async def generate(self, request):
+            if self.requests:
+                raise BackendError("unplugged")
+            async for chunk in super().generate(request):
+                yield chunk
+
+    outcome = run(f"--min-duration {seconds}", Unplugged())
+    assert ("Probing" in outcome.err) == is_probed
+    assert outcome.result["settings"]["self_sized"] == (seconds > 0 and not is_probed)
 
 
 def test_speculation_is_reported_and_changes_no_reply(command, tmp_path):
