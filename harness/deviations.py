@@ -54,7 +54,8 @@ def _of_the_model(settings: Settings) -> Iterator[str]:
     if model != defined and not benchmark.is_model(model):
         yield f"the model is {model}, not {defined}"
     is_official_one = benchmark.official and benchmark.is_model(tokenizer or "")
-    if tokenizer not in (None, model) and not is_official_one:
+    is_for_an_alias = settings.serving.urls and tokenizer == defined
+    if tokenizer not in (None, model) and not (is_official_one or is_for_an_alias):
         yield f"the tokenizer is {tokenizer}, not {model}"
 
 

@@ -107,7 +107,8 @@ def _within(info: BackendInfo, context_length: int | None) -> BackendInfo:
 async def _start_engine(
     settings: Settings, backend: Backend, guards: Sequence[Guard]
 ) -> tuple[BackendInfo, _Named]:
-    say(f"Loading {settings.model}")
+    kind = settings.serving.backend
+    say(f"Loading {settings.model}" if kind == "local" else f"Starting {kind}")
     name = settings.data.tokenizer or settings.model
     # With a bad --model both fail, and the backend's account is the one that helps.
     return await _start_with(name, backend, guards, backend_first=name == settings.model)

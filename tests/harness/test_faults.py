@@ -1,7 +1,6 @@
 """Runs that are invalid or fail: each ends, says why, and shows no good number."""
 
 import asyncio
-import itertools
 import re
 import signal
 from pathlib import Path
@@ -241,12 +240,6 @@ def test_ctrl_c_while_scoring_leaves_a_run_that_can_be_scored(run, command, monk
 
     assert (outcome.status, outcome.result["status"]) == (130, "invalid")
     assert command("score", outcome.folder).status == 0
-
-
-def test_a_schedule_that_we_cannot_reproduce_is_warned_of_in_the_result(run, monkeypatch):
-    monkeypatch.setattr("harness.loadgen.poisson_offsets_ns", lambda *_: itertools.repeat(0))
-    outcome = run("--scenario Server --min-queries 12")
-    assert "schedule is not the one that the harness expects" in outcome.result["warnings"][0]
 
 
 def test_a_run_that_is_made_again_keeps_no_reading_of_the_first_attempt(run):

@@ -127,7 +127,8 @@ def test_a_schedule_that_is_not_loadgens_is_noticed(run, monkeypatch):
     monkeypatch.setattr(
         "harness.loadgen.poisson_offsets_ns", lambda seed, qps: poisson_offsets_ns(seed, qps * 2)
     )
-    assert "Trust only the times in LoadGen's own logs" in run("--scenario Server").err
+    warnings = run("--scenario Server").result["warnings"]
+    assert "Trust only the times in LoadGen's own logs" in warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -289,7 +289,12 @@ def test_work_that_the_server_changed_is_warned_of(run):
 
     for warning in ("99 tokens, not", "from its prefix cache", "asked to ignore end-of-sequence"):
         assert warning in outcome.out
-    assert "prompts were served from a prefix cache" in outcome.result["deviations"]
+    other_model, cached = outcome.result["deviations"][0], outcome.result["deviations"][-1]
+    assert (other_model[:14], cached) == (
+        "the model is m",
+        "prompts were served from a prefix cache",
+    )
+    assert "the tokenizer is" not in outcome.out  # It is the benchmark's own.
 
 
 def test_a_buffered_reply_and_a_count_far_from_the_text_are_warned_of():
