@@ -160,3 +160,11 @@ def test_the_links_of_a_page_lead_somewhere(page):
 def test_the_readme_links_to_every_page():
     readme, *others = PAGES
     assert {page.resolve() for page in others} <= {target for target, _ in links_of(readme)}
+
+
+def test_the_modules_that_the_architecture_names_exist():
+    named = [span for span in code_spans(ROOT / "docs/architecture.md") if span.endswith(".py")]
+    sources = [path for file in ROOT.glob("*/__init__.py") for path in file.parent.rglob("*.py")]
+
+    assert named
+    assert not [name for name in named if not any(path.match(name) for path in sources)]
