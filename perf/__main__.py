@@ -6,6 +6,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+_EXAMPLES = """\
+examples:
+  python -m perf --only serve report
+  python -m perf --only engine context --llama-server bin/llama-server --gguf f16.gguf"""
+
 Word = str | None
 """None stands for a path that was not given."""
 
@@ -38,7 +43,12 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m perf", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m perf",
+        description=__doc__,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("--llama-server", metavar="PROGRAM", help="built for this CPU")
     add("--gguf", nargs="+", metavar="FILE", help="the default model in each 16-bit type to try")

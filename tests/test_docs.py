@@ -20,6 +20,7 @@ MODULES = {
     "accuracy": "accuracy.cli",
     "accuracy.reference": "accuracy.reference",
     "mtp_engine": "mtp_engine.server.cli",
+    "perf": "perf.__main__",
     "submission_checker": "submission_checker.cli",
 }
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -46,7 +47,7 @@ def parsers():
         patch.setattr(argparse.ArgumentParser, "parse_args", catch)
         for module, source in MODULES.items():
             with pytest.raises(Caught) as caught:
-                import_module(source).main([])
+                import_module(source).main()
             found[f"python -m {module}"] = caught.value.args[0]
     return found
 
@@ -77,7 +78,7 @@ def assert_parses(words, parsers):
             except SystemExit as stop:
                 assert stop.code == 0, shlex.join(words)
             return
-    if words[:2] == ["python", "-m"] and words[2].startswith("perf"):
+    if words[:2] == ["python", "-m"] and words[2].startswith("perf."):
         assert find_spec(words[2].rstrip(".")), shlex.join(words)
 
 
