@@ -4,7 +4,7 @@ import argparse
 from contextlib import ExitStack
 
 from mtp_engine.checkpoint import Tensors, locate
-from mtp_engine.cpu.kernels.tile import GROUP
+from mtp_engine.cpu.weights import int8_bytes
 from perf import race
 from perf.bandwidth import MemoryLimit
 from perf.contestants import Ours, Transformers
@@ -13,8 +13,8 @@ from perf.workload import BENCHMARK, Job
 
 def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None:
     weights = Tensors.open(locate(BENCHMARK.model)).file_bytes()
-    if args.quantization == "int8":  # from 16 bits, with a float32 scale for each group
-        weights = weights // 2 * (GROUP + 4) // GROUP
+    if args.quantization == "int8":
+        weights = int8_bytes(weights // 2)
     with ExitStack() as stack:
         peers = race.llama_variants(args, jobs, [1], stack)
         peers += [Transformers(dtype, 1, args.threads) for dtype in args.dtypes]

@@ -1,7 +1,6 @@
 """A Llama-family decoder layer: its weights, its KV cache and its operations."""
 
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +13,7 @@ from mtp_engine.cpu.kernels.dispatch import OP_ATTENTION, OP_CACHE_WRITE
 from mtp_engine.cpu.kernels.linear import ADD, SWIGLU
 from mtp_engine.cpu.kernels.tile import PANEL, TILE_ROWS
 from mtp_engine.cpu.program import Program
-from mtp_engine.cpu.weights import interleave, pack, pack_int8, stack
+from mtp_engine.cpu.weights import Matrix, interleave, pack, pack_int8, stack
 from mtp_engine.model_config import ModelConfig
 from mtp_engine.rope import rotations
 from mtp_engine.runner import Capacity
@@ -32,6 +31,15 @@ def scratch_floats(config: ModelConfig, context_length: int) -> int:
     return max(BLOCK_TOKENS * config.group * per_head, TILE_ROWS * PANEL)
 
 
+class Energies(NamedTuple):
+    """The mean square of each input of a layer's matrices, which guides their rounding."""
+
+    qkv: Floats | None = None
+    out: Floats | None = None
+    gate_up: Floats | None = None
+    down: Floats | None = None
+
+
 class Workspace:
     """What the layers of one model share."""
 
@@ -39,8 +47,7 @@ class Workspace:
         self, config: ModelConfig, capacity: Capacity, batch: Batch, int8: bool = False
     ) -> None:
         self.config, self.capacity, self.batch = config, capacity, batch
-        self.arena = Arena()
-        self.pack = partial(pack_int8 if int8 else pack, self.arena)
+        self.arena, self._int8 = Arena(), int8
         self.caches: list[Floats] = []
         rows, heads = capacity.rows, config.heads
         self.residual = activations(rows, config.hidden_size)
@@ -51,10 +58,22 @@ class Workspace:
         self.gated = activations(rows, config.intermediate_size)
         self.rotations = rotations(config.rope, capacity.context_length)
 
+    def pack(
+        self, weight: NDArray[Any], bias: Floats | None = None, *, energy: Floats | None = None
+    ) -> Matrix:
+        if self._int8:
+            return pack_int8(self.arena, weight, bias, energy)
+        return pack(self.arena, weight, bias)
+
 
 class Layer:
     def __init__(
-        self, space: Workspace, tensors: Tensors, window: int | None, input_size: int | None = None
+        self,
+        space: Workspace,
+        tensors: Tensors,
+        window: int | None,
+        input_size: int | None = None,
+        energies: Energies | None = None,
     ) -> None:
         config = space.config
         hidden, inner = config.hidden_size, config.intermediate_size
@@ -68,10 +87,13 @@ class Layer:
             for name, size in (("q", q_size), ("k", kv_size), ("v", kv_size))
         ]
         gate, up = (tensors.linear(f"mlp.{name}_proj", inner, hidden) for name in ("gate", "up"))
-        self._qkv = space.pack(*(stack(list(parts)) for parts in zip(*qkv, strict=True)))
-        self._out = space.pack(*tensors.linear("self_attn.o_proj", hidden, q_size))
-        self._gate_up = space.pack(*map(interleave, gate, up))
-        self._down = space.pack(*tensors.linear("mlp.down_proj", hidden, inner))
+        out = tensors.linear("self_attn.o_proj", hidden, q_size)
+        down = tensors.linear("mlp.down_proj", hidden, inner)
+        energies = energies or Energies()
+        self._qkv = space.pack(*map(stack, zip(*qkv, strict=True)), energy=energies.qkv)
+        self._out = space.pack(*out, energy=energies.out)
+        self._gate_up = space.pack(*map(interleave, gate, up), energy=energies.gate_up)
+        self._down = space.pack(*down, energy=energies.down)
         self._input_norm = tensors.vector("input_layernorm.weight", hidden)
         self._mlp_norm = tensors.vector("post_attention_layernorm.weight", hidden)
 

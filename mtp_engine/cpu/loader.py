@@ -5,9 +5,8 @@ from pathlib import Path
 
 from mtp_engine import host, worker
 from mtp_engine.checkpoint import Tensors
-from mtp_engine.cpu.kernels.memory import FLOAT
-from mtp_engine.cpu.kernels.tile import GROUP
 from mtp_engine.cpu.runner import CpuRunner
+from mtp_engine.cpu.weights import int8_bytes
 from mtp_engine.heads import HeadCheckpoint
 from mtp_engine.model_config import Outline, read_model_config
 from mtp_engine.runner import Capacity, Traits
@@ -39,7 +38,7 @@ class CpuLoader:
         model = self._model
         table = model.vocab_size * model.hidden_size
         rounded = model.least_parameters - (0 if model.tied_embeddings else table)
-        return rounded + rounded * FLOAT // GROUP + stored * table // model.least_parameters
+        return int8_bytes(rounded) + stored * table // model.least_parameters
 
     def outline(self, folder: Path) -> Outline:
         self._model = read_model_config(folder)

@@ -9,7 +9,6 @@ from mtp_engine.cpu.buffers import activations, address
 from mtp_engine.cpu.kernels.dispatch import OP_BYTES, OP_LINEAR, OP_ROWWISE
 from mtp_engine.cpu.kernels.linear import LINEAR, STORE
 from mtp_engine.cpu.kernels.rowwise import ROWWISE
-from mtp_engine.cpu.kernels.tile import INT8
 from mtp_engine.cpu.weights import Matrix
 from mtp_engine.types import Floats
 
@@ -51,8 +50,8 @@ class Program:
     def linear(
         self, rows: Counter, x: Floats, matrix: Matrix, out: Floats, mode: int = STORE
     ) -> None:
-        if matrix.storage == INT8:
-            x = self._round(rows, x, matrix.depth)
+        if matrix.gains is not None:
+            x = self._round(rows, x, matrix.gains)
         self.append(
             LINEAR,
             kind=OP_LINEAR,
@@ -80,11 +79,14 @@ class Program:
         size = x.shape[1]
         self.append(ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, sources=sources)
 
-    def _round(self, rows: Counter, x: Floats, pairs: int) -> Floats:
+    def _round(self, rows: Counter, x: Floats, gains: Floats) -> Floats:
         """`x` as an int8 matrix takes it, in a buffer that all inputs of its shape share."""
         height, size = shape = x.shape
+        pairs = len(gains) // 2
         if shape not in self._rounded:
             self._rounded[shape] = activations(height, pairs + 1)
         out = self._rounded[shape]
-        self.append(ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, pairs=pairs)
+        self.append(
+            ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, weight=gains, pairs=pairs
+        )
         return out

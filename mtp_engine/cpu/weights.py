@@ -1,5 +1,6 @@
 """Weight matrices, rearranged into the panels that the kernels stream."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +9,11 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from mtp_engine.cpu.buffers import Arena, round_up
+from mtp_engine.cpu.kernels.memory import FLOAT
 from mtp_engine.cpu.kernels.simd import LANES
 from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, GROUP, INT8, PANEL, PLANES
-from mtp_engine.types import ModelError
+from mtp_engine.cpu.rounding import round_matrix
+from mtp_engine.types import Floats
 
 _STORAGE = {
     np.dtype(np.float32): FP32,
@@ -19,7 +22,6 @@ _STORAGE = {
     np.dtype(np.int16): INT8,  # two weights in each
 }
 _PANELS_PER_COPY = 64
-_ROWS_PER_ROUNDING = 128
 _PAGE_BYTES = 4096
 """Planes are staggered within this, so that their streams use different cache sets."""
 
@@ -34,6 +36,8 @@ class Matrix:
     storage: int
     slots: NDArray[np.intp]
     """Where in its panel each of PANEL neighbouring outputs is stored."""
+    gains: Floats | None = None
+    """In int8, what each input is multiplied by."""
 
     def rows(self, indices: NDArray[np.int64]) -> NDArray[Any]:
         """Rows of the original matrix: this is how an embedding is looked up.
@@ -42,10 +46,10 @@ class Matrix:
         """
         by_plane = self.panels[:, indices // PANEL, :, self.slots[indices % PANEL]]
         rows = by_plane.swapaxes(1, 2).reshape(len(indices), -1)[:, : self.depth]
-        if self.storage != INT8:
+        if self.gains is None:
             return rows
         scales = self.bias.reshape(len(self.bias), -1, PANEL)[indices // PANEL, 1:, indices % PANEL]
-        return np.ascontiguousarray(rows).view(np.int8) * scales.repeat(GROUP, axis=1)
+        return np.ascontiguousarray(rows).view(np.int8) * scales.repeat(GROUP, axis=1) * self.gains
 
 
 def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
@@ -73,27 +77,28 @@ def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -
     return Matrix(panels.view(weight.dtype), depth, padded_bias, storage, np.argsort(order))
 
 
-def pack_int8(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
+def pack_int8(
+    arena: Arena,
+    weight: NDArray[Any],
+    bias: NDArray[Any] | None = None,
+    energy: Floats | None = None,
+) -> Matrix:
     """Round each group of weights to 255 levels, which halves what a 16-bit matrix streams."""
-    outputs, depth = weight.shape
-    groups = round_up(depth, GROUP) // GROUP
-    levels = np.empty((outputs, groups, GROUP), np.int8)
-    scales = np.zeros((round_up(outputs, PANEL), groups), np.float32)
-    for start in range(0, outputs, _ROWS_PER_ROUNDING):
-        part = slice(start, min(start + _ROWS_PER_ROUNDING, outputs))
-        exact = np.zeros(levels[part].shape, np.float32)
-        exact.reshape(len(exact), -1)[:, :depth] = weight[part]
-        scales[part] = np.abs(exact).max(axis=2).clip(min=1e-30) / 127
-        if not np.isfinite(scales[part]).all():  # no logit would show it: int16 has no NaN
-            raise ModelError("a weight is not finite: the checkpoint is damaged. Get it again.")
-        levels[part] = np.rint(exact / scales[part, :, None])
-    matrix = pack(arena, levels.reshape(outputs, -1).view(np.int16), bias)
-    by_panel = scales.reshape(-1, PANEL, groups).swapaxes(1, 2).reshape(len(matrix.bias), -1)
-    both = arena.take((len(by_panel), (1 + groups) * PANEL), np.float32)
-    return replace(matrix, bias=np.concatenate([matrix.bias, by_panel], axis=1, out=both))
+    levels, scales, gains = round_matrix(weight, energy)
+    matrix = pack(arena, levels.view(np.int16), bias)
+    panels, groups = len(matrix.bias), scales.shape[1]
+    by_panel = _pad(scales, PANEL).reshape(panels, PANEL, groups).swapaxes(1, 2)
+    both = arena.take((panels, (1 + groups) * PANEL), np.float32)
+    np.concatenate([matrix.bias, by_panel.reshape(panels, -1)], axis=1, out=both)
+    return replace(matrix, bias=both, gains=gains)
 
 
-def stack(parts: list[NDArray[Any]]) -> NDArray[Any]:
+def int8_bytes(weights: int) -> int:
+    """What so many weights take in int8, with their scales."""
+    return weights + weights * FLOAT // GROUP
+
+
+def stack(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Join along the first axis, in float32 if the parts' types differ."""
     if len({part.dtype for part in parts}) > 1:
         parts = [part.astype(np.float32) for part in parts]

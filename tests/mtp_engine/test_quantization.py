@@ -1,3 +1,8 @@
+import os
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +23,10 @@ def multiply(x, matrix, outputs):
     return out
 
 
+def largest(rows):
+    return np.abs(rows).max(axis=1, keepdims=True)
+
+
 @pytest.mark.parametrize(("outputs", "depth"), [(5, 3), (32, 64), (150, 201)])
 def test_a_product_is_that_of_the_rounded_weights(outputs, depth):
     random = np.random.default_rng(0)
@@ -27,16 +36,57 @@ def test_a_product_is_that_of_the_rounded_weights(outputs, depth):
     matrix = pack_int8(Arena(), weight, bias)
 
     rounded = matrix.rows(np.arange(outputs))[:, :depth]
-    assert (np.abs(rounded - weight).max(axis=1) <= np.abs(weight).max(axis=1) / 253).all()
+    gains = matrix.gains[:depth]
+    assert (np.abs(rounded - weight) / gains <= largest(weight / gains) / 239).all()
     error = np.abs(multiply(x, matrix, outputs) - (x @ rounded.T + bias))
-    half_a_level = np.abs(x).max(axis=1, keepdims=True) / 65000
-    assert (error <= half_a_level * np.abs(rounded).sum(axis=1) + 1e-5).all()
+    half_a_level = largest(x * gains) / 65000
+    assert (error <= half_a_level * np.abs(rounded / gains).sum(axis=1) + 1e-5).all()
+
+
+def test_knowing_the_large_inputs_shrinks_the_error():
+    random = np.random.default_rng(0)
+    weight, x = random.normal(size=(64, 256)), random.normal(size=(50, 256))
+    x[:, ::70] *= 40
+    blind, guided = (
+        np.linalg.norm(multiply(x, pack_int8(Arena(), weight, None, energy), 64) - x @ weight.T)
+        for energy in (None, np.square(x).mean(axis=0))
+    )
+    assert guided < blind / 2
+
+
+@pytest.mark.parametrize("energy", [0.0, 1e30])
+def test_dead_or_huge_inputs_and_weights_still_round(energy):
+    weight = np.zeros((3, 64))
+    weight[0, :2] = 1, 1e-20
+    matrix = pack_int8(Arena(), weight, None, np.array([energy] + [0] * 63, np.float32))
+    np.testing.assert_allclose(multiply(np.ones((1, 64)), matrix, 3), [[1, 0, 0]], rtol=0.01)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86-64")
+@pytest.mark.parametrize(
+    ("cpu", "features", "register"),
+    [("alderlake", "+avx2,+avxvnni", "ymm"), ("cascadelake", "+avx512f,+avx512vnni", "zmm")],
+)
+def test_a_cpu_with_vnni_gets_that_instruction(cpu, features, register):
+    program = """
+from numba import njit, types
+from mtp_engine.cpu.kernels import memory, simd
+@memory.primitive(types.void, types.int64)
+def dot(builder, address):
+    sums = memory.pointer_to(builder, address, simd.INTS)
+    pairs = builder.bitcast(builder.load(sums), simd.SHORT_PAIRS)
+    builder.store(simd.emit_pair_dot(builder, pairs, pairs, builder.load(sums)), sums)
+print(*njit("void(int64)")(lambda address: dot(address)).inspect_asm().values())
+"""
+    settings = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    assembly = subprocess.check_output([sys.executable, "-c", program], env=settings, text=True)
+    assert f"vpdpwssd\t%{register}" in assembly
 
 
 def test_the_largest_values_do_not_overflow():
     matrix = pack_int8(Arena(), np.ones((1, 16384)))
     x = np.repeat([[1.0], [-1.0]], 16384, axis=1)
-    np.testing.assert_allclose(multiply(x, matrix, 1), [[16384], [-16384]], rtol=1e-4)
+    np.testing.assert_allclose(multiply(x, matrix, 1), [[16384], [-16384]], rtol=1 / 239)
 
 
 @pytest.mark.parametrize("damage", [np.nan, np.inf])

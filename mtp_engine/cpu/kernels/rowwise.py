@@ -19,7 +19,7 @@ ROWWISE = layout(
     "kind", "rows", "x", "x_stride", "out", "out_stride", "size", "weight", "sources", "pairs",
     reals=("eps",),
 )  # fmt: skip
-"""With `weight` a row is normed, with `pairs` it is rounded, and otherwise it is copied.
+"""With `pairs` a row is rounded, with only `weight` it is normed, and otherwise it is copied.
 With `sources`, output row i comes from row sources[i]."""
 
 ROWS_PER_TASK = 8
@@ -54,20 +54,20 @@ def copy(source: int, out: int, size: int) -> None:
 
 
 @kernel
-def _round(source: int, out: int, size: int, pairs: int) -> None:
-    """Write a row as int16, followed after `pairs` of them by its scale.
+def _round(source: int, gains: int, out: int, size: int, pairs: int) -> None:
+    """Write a row times its gains as int16, followed after `pairs` of them by its scale.
 
     Whole vectors are read: activations have zeros past their last column.
     """
     largest, spoiled = splat(1e-30), splat(0.0)
     for i in range(0, size, LANES):
-        part = load(source + i * FLOAT)
+        part = load(source + i * FLOAT) * load(gains + i * FLOAT)
         largest = maximum(largest, maximum(part, splat(0.0) - part))
         spoiled = spoiled + part * splat(0.0)  # a NaN must reach the output, as it does in floats
     scale = lane_max(largest) / np.float32(32767) + lane_sum(spoiled)
     factor = splat(np.float32(1.0) / scale)
     for i in range(0, size, LANES):
-        store_shorts(out + 2 * i, load(source + i * FLOAT) * factor)
+        store_shorts(out + 2 * i, load(source + i * FLOAT) * load(gains + i * FLOAT) * factor)
     floats(out)[pairs] = scale
 
 
@@ -77,9 +77,9 @@ def run_rowwise(op: Record, task: int) -> None:
     for row in range(first, min(first + ROWS_PER_TASK, integer(op.rows, 0))):
         source = op.x + (integer(op.sources, row) if op.sources else row) * op.x_stride
         out = op.out + row * op.out_stride
-        if op.weight:
+        if op.pairs:
+            _round(source, op.weight, out, op.size, op.pairs)
+        elif op.weight:
             rms_norm(source, op.weight, out, op.size, op.eps)
-        elif op.pairs:
-            _round(source, out, op.size, op.pairs)
         else:
             copy(source, out, op.size)

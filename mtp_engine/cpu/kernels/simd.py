@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, overload, register_model
@@ -14,18 +14,22 @@ from numba.extending import models, overload, register_model
 from mtp_engine.cpu.kernels.memory import FLOAT, call, pointer_to, primitive
 
 # NUMBA_CPU_FEATURES, where it is set, is what Numba compiles for.
-_FEATURES = config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = get_host_cpu_features()
+_FEATURES = set(
+    (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+)
 
-LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
+LANES = 16 if "+avx512f" in _FEATURES else 8
 """One AVX-512 or AVX2 register, or two NEON registers."""
 VECTOR_BYTES = LANES * FLOAT
 _PAIR_FEATURE, _PAIR_INSTRUCTION = {
     8: ("+avx2", "llvm.x86.avx2.pmadd.wd"),
     16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
 }[LANES]
-_CONVERTS_HALVES = platform.machine() != "x86_64" or "+f16c" in _FEATURES.split(",")
+_VNNI_FEATURE, _VNNI_INSTRUCTION = {
+    8: ("+avxvnni", "{vex} vpdpwssd"),
+    16: ("+avx512vnni", "vpdpwssd"),
+}[LANES]
+_CONVERTS_HALVES = platform.machine() != "x86_64" or "+f16c" in _FEATURES
 
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -74,8 +78,14 @@ def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir
 
 
 def emit_pair_dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    """Multiply `SHORT_PAIRS` and add each pair to `c`. With VNNI, LLVM may fuse the two."""
-    if _PAIR_FEATURE in _FEATURES.split(","):
+    """Multiply `SHORT_PAIRS` and add each pair to `c`."""
+    if _VNNI_FEATURE in _FEATURES:
+        # As assembly, since on Intel's CPUs LLVM would split most of them in two again.
+        binding.initialize_native_asmparser()
+        signature = ir.FunctionType(INTS, [SHORT_PAIRS, SHORT_PAIRS, INTS])
+        text = f"{_VNNI_INSTRUCTION} $2, $1, $0"
+        return builder.asm(signature, text, "=v,v,v,0", [a, b, c], side_effect=False)
+    if _PAIR_FEATURE in _FEATURES:
         total = builder.add(c, call(builder, _PAIR_INSTRUCTION, INTS, a, b))
         # Empty assembly keeps LLVM from regrouping the additions, and so running out of registers.
         return builder.asm(ir.FunctionType(INTS, [INTS]), "", "=v,0", [total], side_effect=False)
