@@ -23,12 +23,14 @@ def locate(name: str, *, or_pickle: bool = False, config_only: bool = False) -> 
     """The folder of a model. One that is in the hub's cache is used without asking the hub."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     try:
         cached = try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str) and (config_only or _is_complete(Path(cached).parent)):
             return Path(cached).parent
+        from huggingface_hub import snapshot_download  # a tenth of a second
+
         wanted = ["config.json"] if config_only else _HUB_FILES
         folder = Path(snapshot_download(name, allow_patterns=wanted))
         if or_pickle and not _is_complete(folder):

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from mtp_engine.checkpoint import Tensors
-from mtp_engine.cpu import calibration
 from mtp_engine.cpu.batch import Batch
 from mtp_engine.cpu.buffers import activations
+from mtp_engine.cpu.calibration import calibrate
 from mtp_engine.cpu.head import CpuHead
 from mtp_engine.cpu.kernels.attention import PAGE_SIZE
 from mtp_engine.cpu.kernels.memory import FLOAT
 from mtp_engine.cpu.kernels.tile import TILE_ROWS
-from mtp_engine.cpu.layer import Layer, Workspace, page_floats, scratch_floats
+from mtp_engine.cpu.layer import Energies, Layer, Workspace, page_floats, scratch_floats
 from mtp_engine.cpu.program import Program
 from mtp_engine.cpu.team import Team
 from mtp_engine.cpu.weights import pack
@@ -43,15 +43,16 @@ class CpuRunner:
         self._space = space = Workspace(config, capacity, batch, int8)
         self._program = program = Program()
         size = config.hidden_size
-        shapes = [config, head.config] if head else [config]
-        longest = max(capacity.context_length, calibration.TOKENS)
-        self._team = Team(threads, max(scratch_floats(shape, longest) for shape in shapes))
 
         embedding, output = read_tables(config, tensors)
         self._embedding = pack(space.arena, embedding)
-        probe = calibration.Calibration(config, self._embedding, self._team) if int8 else None
-        is_tied = output is embedding
-        del embedding
+        lm_head, energies = self._embedding, [Energies()] * config.layers
+        if int8:
+            energies, energy = calibrate(config, tensors, self._embedding, threads)
+            lm_head = space.pack(output, energy=energy)
+        elif output is not embedding:
+            lm_head = space.pack(output)
+        del embedding, output
         self._hidden = activations(capacity.rows, size)
         self._logits = activations(capacity.outputs, config.vocab_size)
         taps = head.eagle3.taps if head and head.eagle3 else ()
@@ -64,19 +65,18 @@ class CpuRunner:
         for index, window in enumerate(config.windows):
             tap(index)
             own = tensors.under(f"model.layers.{index}.")
-            energies = probe.next_layer(own, window) if probe else None
-            layer = Layer(space, own, window, energies=energies)
+            layer = Layer(space, own, window, energies=energies[index])
             layer.write_cache(program)
             layer.update_residual(program)
         tap(config.layers)
         norm = tensors.vector("model.norm.weight", size)
         program.norm(batch.rows, space.residual, norm, config.norm_eps, self._hidden)
         program.copy(batch.output_count, self._hidden, space.normed, batch.output_rows)
-        if probe:
-            lm_head = space.pack(output, energy=probe.output(norm))
-        else:
-            lm_head = self._embedding if is_tied else space.pack(output)
         program.linear(batch.output_count, space.normed, lm_head, self._logits)
+
+        shapes = [config, head.config] if head else [config]
+        scratch = max(scratch_floats(shape, capacity.context_length) for shape in shapes)
+        self._team = Team(threads, scratch)
         self.head = CpuHead(head, space, self._embedding, lm_head, self._team) if head else None
 
     def forward(self, spans: Sequence[Span]) -> Forward:
