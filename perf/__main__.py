@@ -17,13 +17,19 @@ Word = str | None
 
 def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     """Each script of this package, with the flags that the published figures were made with."""
-    for gguf, quantization in ((given.gguf, "none"), (given.gguf_q8, "int8")):
+    for quantization, ggufs in (("none", given.gguf), ("int8", given.gguf_q8)):
+        dtypes = ["float32"] if quantization == "none" else []
         llama = ["--quantization", quantization, "--llama-server", given.llama_server]
-        llama += ["--gguf", *(gguf or [None])]
-        yield "engine", [*llama, "--single=6", "--offline=32", "--slots=16", "--dtypes"]
+        llama += ["--gguf", *(ggufs or [None])]
+        offline = ["--offline=32", "--rounds=3", "--slots", "16", "32"]
+        yield "engine", [*llama, "--single=6", *offline, "--dtypes", *dtypes]
         yield "context", llama
         for prompts in given.prompts or [None]:
             yield "speculation", [*llama, "--dataset", prompts, "--single=16", "--offline=0"]
+    yield "quantization", ["--dataset", (given.prompts or [None])[-1]]
+    yield "startup", []
+    yield "startup", ["--only=run", "--quantization=int8"]
+    yield "scenarios", []
     for prompts in given.prompts or [None]:
         yield "acceptance", ["--dataset", prompts]
         yield "speculation", ["--dataset", prompts, "--single=0", "--offline=0", "--ttft=80"]

@@ -95,13 +95,13 @@ def _ask(port: int, method: str, path: str, body: str | None = None) -> Any:
 
 @contextmanager
 def llama_server(
-    program: Path, gguf: Path, flash: str, slots: int, context: int, threads: int
+    program: Path, gguf: Path, tuning: str, slots: int, context: int, threads: int
 ) -> Iterator[LlamaServer]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = (
         f"--host 127.0.0.1 --port {port} --offline --cache-ram 0 "
-        f"-t {threads} -fa {flash} -np {slots} -c {slots * context}"
+        f"-t {threads} {tuning} -np {slots} -c {slots * context}"
     )
     command = [str(program), "-m", str(gguf), *flags.split()]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -111,7 +111,7 @@ def llama_server(
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"this did not start: {' '.join(command)}")
             time.sleep(0.1)
-        yield LlamaServer(f"llama.cpp, {gguf.name} -fa {flash} -np {slots}", port, slots)
+        yield LlamaServer(f"llama.cpp, {gguf.name} {tuning} -np {slots}", port, slots)
     finally:
         process.kill()
         process.wait()

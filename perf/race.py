@@ -52,17 +52,24 @@ def load_jobs(args: argparse.Namespace, count: int) -> list[Job]:
 
 
 def llama_variants(
-    args: argparse.Namespace, jobs: Sequence[Job], slots: Sequence[int], stack: contextlib.ExitStack
+    args: argparse.Namespace,
+    jobs: Sequence[Job],
+    slots: Sequence[int],
+    stack: contextlib.ExitStack,
+    more: Sequence[str] = (),
 ) -> list[Contestant]:
-    """A server for each weight type, attention kernel and slot count. Idle ones take no CPU."""
+    """A server for each weight type, slot count, and attention kernel or set of `more` flags.
+
+    Idle ones take no CPU.
+    """
     if bool(args.llama_server) != bool(args.gguf):
         sys.exit("error: --llama-server and --gguf go together")
     context = max(len(job.prompt) + job.new_tokens for job in jobs) + 1
     return [
         stack.enter_context(
-            llama_server(args.llama_server, gguf, flash, count, context, args.threads)
+            llama_server(args.llama_server, gguf, tuning, count, context, args.threads)
         )
-        for gguf, flash, count in itertools.product(args.gguf, ("on", "off"), slots)
+        for gguf, tuning, count in itertools.product(args.gguf, ("-fa on", "-fa off", *more), slots)
     ]
 
 

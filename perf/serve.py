@@ -1,33 +1,13 @@
 """What HTTP costs: Offline through `run --url` to `serve`, against the local backend, in turns."""
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from statistics import median
 
 from mtp_engine import host
 from perf.race import print_table
+from perf.runs import run
 from perf.served import Served
-
-
-def offline(flags: list[str]) -> tuple[float, int]:
-    """LoadGen's tokens a second, and the output tokens."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "harness", "run", "--min-duration=0", *flags]
-        done = subprocess.run(
-            [*command, f"--output-dir={folder}/run"],
-            env=os.environ | {"NO_PROXY": "127.0.0.1"},
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode:
-            sys.exit(f"the run ended with status {done.returncode}:\n{done.stdout}{done.stderr}")
-        result = json.loads(Path(folder, "run/result.json").read_text())
-    return result["tokens_per_s"], result["tokens"]["output"]
 
 
 def main() -> None:
@@ -46,7 +26,8 @@ def main() -> None:
         work = set()
         for turn in range(args.rounds):
             for name in reversed(ways) if turn % 2 else ways:
-                rate, tokens = offline([f"--samples={args.samples}", *flags, *ways[name]])
+                result = run("--min-duration=0", f"--samples={args.samples}", *flags, *ways[name])
+                rate, tokens = result["tokens_per_s"], result["tokens"]["output"]
                 rates[name].append(rate)
                 work.add(tokens)
                 print(f"{name}: {rate:.1f} tokens/s, {tokens} tokens", file=sys.stderr)

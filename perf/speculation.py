@@ -8,6 +8,12 @@ from perf import race
 from perf.contestants import Ours
 from perf.workload import Job, load_prompts
 
+_LLAMA_LOOKUPS = [
+    f"--spec-type ngram-simple --spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m 3"
+    for match in (2, 3)
+]
+"""Its own prompt lookup, with 3 drafts like ours. Its default waits for a match of 12 tokens."""
+
 
 def acceptance(ours: Ours) -> str:
     tally = DraftTally()
@@ -37,7 +43,8 @@ def single_stream(args: argparse.Namespace, jobs: list[Job]) -> None:
         head = {"draft_head": args.draft_head, "speculative_steps": args.steps}
         ours.insert(1, Ours("head alone", **race.engine_options(args), **head, prompt_lookup=False))
     with ExitStack() as stack:
-        results = race.race_alone([*ours, *race.llama_variants(args, jobs, [1], stack)], jobs)
+        llamas = race.llama_variants(args, jobs, [1], stack, _LLAMA_LOOKUPS)
+        results = race.race_alone([*ours, *llamas], jobs)
     best = results[ours[0].name]
     race.print_heading("Single stream", jobs, args.threads)
     race.print_table(
