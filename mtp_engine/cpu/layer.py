@@ -99,8 +99,12 @@ class Layer:
 
         self._space = space
         batch = space.batch
-        cache = zeros((config.kv_heads, space.capacity.pages, page_floats(config)))
-        space.caches.append(cache)
+        value_width = round_up(config.head_dim, PANEL)
+        keys, values = (
+            zeros((config.kv_heads, space.capacity.pages, PAGE_SIZE * width))
+            for width in (config.head_dim, value_width)
+        )
+        space.caches += keys, values
         self._attention: dict[str, NDArray[Any] | float | None] = {
             "rows": batch.rows,
             "positions": batch.positions,
@@ -111,8 +115,8 @@ class Layer:
             "qkv": space.qkv,
             "queries": space.queries,
             "out": space.attended,
-            "cache": cache,
-            "page_bytes": cache.strides[1],
+            "keys": keys,
+            "values": values,
             "zeros": np.zeros(PANEL, np.float32),
             "rotations": space.rotations,
             "q_norm": head_norm("self_attn.q_norm.weight"),
@@ -120,7 +124,7 @@ class Layer:
             "kv_heads": config.kv_heads,
             "group": config.group,
             "head_dim": config.head_dim,
-            "value_width": round_up(config.head_dim, PANEL),
+            "value_width": value_width,
             "window": window or space.capacity.context_length,
             "eps": config.norm_eps,
             "scale": config.head_dim**-0.5,

@@ -41,6 +41,7 @@ class CpuLoader:
         return int8_bytes(rounded) + stored * table // model.least_parameters
 
     def outline(self, folder: Path) -> Outline:
+        """Read again, since generation_config.json is downloaded with the weights."""
         self._model = read_model_config(folder)
         return self._model
 

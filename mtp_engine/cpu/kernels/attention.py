@@ -1,7 +1,8 @@
 """Attention over the paged KV cache.
 
 A page holds `PAGE_SIZE` tokens of one KV head: keys as [head_dim, PAGE_SIZE], which is a panel,
-then values as [PAGE_SIZE, value_width], which is a row of panels. Both products are thus tiles.
+and values as panels of [PAGE_SIZE, PANEL]. Both products are thus tiles. Keys and values lie in
+separate arrays, so that a pass over either reads neighbouring pages as one stream.
 """
 
 import numpy as np
@@ -27,18 +28,21 @@ ATTENTION = layout(
     "positions", "table_starts", "tables",  # by row: its position, and where its page table starts
     "block_count", "block_starts",  # a block is a few neighbouring rows of one sequence
     "qkv", "qkv_stride", "queries", "queries_stride", "out", "out_stride",
-    "cache", "cache_stride", "page_bytes", "zeros", "rotations", "q_norm", "k_norm",
+    "keys", "keys_stride", "values", "values_stride", "zeros", "rotations", "q_norm", "k_norm",
     "kv_heads", "group", "head_dim", "value_width", "window",
     reals=("eps", "scale"),
 )  # fmt: skip
-"""`queries` is [kv_heads, rows * group, head_dim]; `cache` is [kv_heads, pages, page]."""
+"""`queries` is [kv_heads, rows * group, head_dim]; `keys` and `values` [kv_heads, pages, page]."""
 
 
 @kernel
-def _page(op: Record, row: int, kv_head: int, index: int) -> int:
-    """The address of page `index` of the sequence that `row` belongs to."""
-    page = integer(op.tables, integer(op.table_starts, row) + index)
-    return int(op.cache + kv_head * op.cache_stride + page * op.page_bytes)
+def _page(op: Record, row: int, kv_head: int, index: int) -> tuple[int, int]:
+    """The addresses of the keys and values in page `index` of the sequence of `row`."""
+    slots = integer(op.tables, integer(op.table_starts, row) + index) * PAGE_SIZE
+    return (
+        op.keys + kv_head * op.keys_stride + slots * op.head_dim * FLOAT,
+        op.values + kv_head * op.values_stride + slots * op.value_width * FLOAT,
+    )
 
 
 @kernel
@@ -73,13 +77,14 @@ def run_cache_write(op: Record, task: int, scratch: int) -> None:
             for member in range(op.group):
                 query = queries + (kv_head * op.group + member) * head_bytes
                 _rotate(op, query, op.q_norm, position, out + member * head_bytes)
-            page = _page(op, row, kv_head, position // PAGE_SIZE)
+            key_page, value_page = _page(op, row, kv_head, position // PAGE_SIZE)
             _rotate(op, keys + kv_head * head_bytes, op.k_norm, position, scratch)
-            key, panel = floats(scratch), floats(page)
+            key, panel = floats(scratch), floats(key_page)
             for i in range(op.head_dim):
                 panel[i * PAGE_SIZE + slot] = key[i]
-            value = page + PAGE_SIZE * head_bytes + slot * op.value_width * FLOAT
-            copy(values + kv_head * head_bytes, value, op.head_dim)
+            value, out = values + kv_head * head_bytes, value_page + slot * PANEL_BYTES
+            for i in range(0, op.head_dim, PANEL):
+                copy(value + i * FLOAT, out + i * PAGE_SIZE * FLOAT, min(PANEL, op.head_dim - i))
 
 
 @kernel
@@ -122,28 +127,27 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
 
     heads = tokens * op.group
     head_bytes, value_bytes = op.head_dim * FLOAT, op.value_width * FLOAT
-    key_bytes = PAGE_SIZE * head_bytes
     queries = op.queries + kv_head * op.queries_stride + row * op.group * head_bytes
     mixed = scratch
     scores, score_bytes = mixed + heads * value_bytes, (pages | 1) * PANEL_BYTES
     totals = floats(scores + heads * score_bytes)
 
-    following = _page(op, row, kv_head, first_page)
+    strides = int64(PANEL_BYTES), int64(PLANES * PANEL_BYTES)
     for index in range(pages):
-        keys = following
-        following = _page(op, row, kv_head, first_page + (index + 1) % pages)
-        ahead = following if index + 1 < pages else following + key_bytes
+        keys, _ = _page(op, row, kv_head, first_page + index)
+        next_keys, next_values = _page(op, row, kv_head, first_page + (index + 1) % pages)
+        ahead = next_keys if index + 1 < pages else next_values
         for head in range(0, heads, TILE_ROWS):
             multiply_tile(
                 int64(FP32),
                 min(TILE_ROWS, heads - head),
                 op.head_dim,
                 (queries + head * head_bytes, head_bytes),
-                (keys, int64(PANEL_BYTES), int64(PLANES * PANEL_BYTES)),
+                (keys, *strides),
                 op.zeros,
                 (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
                 int64(0),
-                (ahead, int64(PLANES * PANEL_BYTES)),
+                (ahead, *strides),
             )
 
     for head in range(heads):
@@ -154,8 +158,8 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
         )
 
     for index in range(pages):
-        values = following + key_bytes
-        following = _page(op, row, kv_head, first_page + min(index + 1, pages - 1))
+        _, values = _page(op, row, kv_head, first_page + index)
+        _, ahead = _page(op, row, kv_head, first_page + min(index + 1, pages - 1))
         for head in range(0, heads, TILE_ROWS):
             for column in range(0, value_bytes, PANEL_BYTES):
                 multiply_tile(
@@ -163,11 +167,11 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
                     min(TILE_ROWS, heads - head),
                     min(PAGE_SIZE, length - index * PAGE_SIZE),
                     (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
-                    (values + column, value_bytes, PLANES * value_bytes),
+                    (values + column * PAGE_SIZE, *strides),
                     op.zeros,
                     (mixed + head * value_bytes + column, value_bytes),
                     index,
-                    (following + key_bytes + column, PLANES * value_bytes),
+                    (ahead + column * PAGE_SIZE, *strides),
                 )
 
     for head in range(heads):

@@ -45,10 +45,10 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
         row = first + (last - first) * tile // tiles
         rows = first + (last - first) * (tile + 1) // tiles - row
         if tiles == 1:
-            ahead = panel + _STREAM_AHEAD, op.step_bytes
+            ahead = panel + _STREAM_AHEAD, op.weights_stride, op.step_bytes
         else:  # each tile fetches its share of the next panel
             share = (op.step_bytes + tiles - 1) // tiles
-            ahead = panel + panel_bytes + panel_bytes * tile // tiles, share
+            ahead = panel + panel_bytes + panel_bytes * tile // tiles, op.weights_stride, share
         out = op.out + row * op.out_stride
         gated = op.mode == SWIGLU
         multiply_tile(

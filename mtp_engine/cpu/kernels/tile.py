@@ -71,6 +71,7 @@ class _Operands(NamedTuple):
     out_stride: ir.Value
     accumulate: ir.Value
     ahead: ir.Value
+    ahead_plane_stride: ir.Value
     ahead_stride: ir.Value
 
 
@@ -188,7 +189,7 @@ class _Tile:
 
     def _prefetch(self, place: ir.Value, plane: int) -> None:
         builder, op = self._builder, self._op
-        start = _row_of(builder, op.ahead, op.plane_stride, plane)
+        start = _row_of(builder, op.ahead, op.ahead_plane_stride, plane)
         first = _at(builder, start, builder.mul(place, op.ahead_stride), ir.IntType(8))
         for offset in range(0, PANEL * _ELEMENT_BYTES[self._storage], _CACHE_LINE):
             line = builder.gep(first, [_I64(offset)])
@@ -219,14 +220,14 @@ def multiply_tile(
     bias: int,
     out: tuple[int, int],
     accumulate: int,
-    ahead: tuple[int, int],
+    ahead: tuple[int, int, int],
 ) -> None:
     """out = bias + x @ panel, added to what `out` held if `accumulate`.
 
-    Pairs are (address, stride in bytes), and the panel is (address, plane stride, place stride).
-    `ahead` is prefetched as if it were a panel with a place stride of its own.
+    Pairs are (address, stride in bytes), and a panel is (address, plane stride, place stride).
+    `ahead` is a panel to prefetch meanwhile.
     """
     _any_tile(
         storage, rows, depth, x[0], x[1], panel[0], panel[1], panel[2], bias,
-        out[0], out[1], accumulate, ahead[0], ahead[1],
+        out[0], out[1], accumulate, ahead[0], ahead[1], ahead[2],
     )  # fmt: skip
