@@ -19,7 +19,7 @@ class Batch:
         self.rows, self.output_count, self.block_count = self._counts.reshape(3, 1)
         self._by_row = np.zeros((3, capacity.rows), np.int64)
         self.tokens, self.positions, self.table_starts = self._by_row
-        self.output_rows = np.zeros(capacity.rows, np.int64)
+        self.output_rows = np.zeros(capacity.outputs, np.int64)
         self.block_starts = np.zeros(capacity.rows + 1, np.int64)
         self.tables = np.zeros(capacity.pages, np.int64)
         self._context_length = capacity.context_length

@@ -1,6 +1,7 @@
 """The target model on the CPU."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from mtp_engine.checkpoint import Tensors
 from mtp_engine.cpu.batch import Batch
@@ -38,7 +39,7 @@ class CpuRunner:
         threads: int,
         int8: bool,
     ) -> None:
-        self.capacity = capacity
+        self.capacity, self._threads = capacity, threads
         self._batch = batch = Batch(capacity)
         self._space = space = Workspace(config, capacity, batch, int8)
         self._program = program = Program()
@@ -88,8 +89,9 @@ class CpuRunner:
     def make_resident(self, pages: int) -> None:
         caches = self._space.caches
         page_bytes = sum(cache[:, 0].nbytes for cache in caches)
-        for cache in caches:
-            cache[:, : min(pages, _MOST_RESIDENT_BYTES // page_bytes)] = 0
+        pages = min(pages, _MOST_RESIDENT_BYTES // page_bytes)
+        with ThreadPoolExecutor(self._threads) as pool:
+            list(pool.map(lambda cache: cache[:, :pages].fill(0), caches))
 
     def close(self) -> None:
         self._team.close()

@@ -8,10 +8,14 @@ import pytest
 import torch
 
 from mtp_engine import Engine, EngineConfig, ModelError, SamplingParams, host
+from mtp_engine.cpu import runner
 from mtp_engine.cpu.buffers import Arena, activations
+from mtp_engine.cpu.layer import Energies
 from mtp_engine.cpu.program import Program
 from mtp_engine.cpu.team import Team
 from mtp_engine.cpu.weights import pack_int8
+from perf.quantization import log_probabilities
+from perf.workload import BENCHMARK, load_prompts
 from tests.mtp_engine import tiny
 
 
@@ -121,6 +125,26 @@ def test_states_are_close_to_transformers(tmp_path):
     end = generate(tmp_path, SamplingParams(max_new_tokens=1, return_hidden_states=True))[-1]
     exact = model.model(torch.tensor([tiny.prompt(59, 8)])).last_hidden_state[0].numpy()
     assert 1e-4 < np.linalg.norm(end.hidden_states - exact) / np.linalg.norm(exact) < 0.05
+
+
+def test_calibration_brings_the_real_model_closer(monkeypatch):
+    texts = load_prompts(BENCHMARK.dataset, None, 3)
+
+    def predictions(quantization):
+        options = {"threads": 1, "speculative_steps": 0, "max_batch_size": 256}
+        config = EngineConfig(runner="cpu", quantization=quantization, **options)
+        with Engine(BENCHMARK.model, config) as engine:
+            return np.concatenate(
+                [log_probabilities(engine._runner, t[:20], t[20:150]) for t in texts]
+            )
+
+    exact, calibrated = predictions("none"), predictions("int8")
+    monkeypatch.setattr(runner, "calibrate", lambda model, *_: ([Energies()] * model.layers, None))
+    near, far = (
+        (np.exp(exact) * (exact - rounded)).sum(axis=1).mean()
+        for rounded in (calibrated, predictions("int8"))
+    )
+    assert near < min(0.8 * far, 0.002)
 
 
 def test_nothing_depends_on_the_batch_or_on_speculation(tiny_folder):
