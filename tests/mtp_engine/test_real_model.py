@@ -16,7 +16,8 @@ NEAR_TIE = 1e-3
 
 
 def generate(prompts, count=32, **options):
-    config = EngineConfig(**{"runner": "cpu", "speculative_steps": 0} | options)
+    """On one thread, which costs least beside other tests. `replies` and `tails` take them all."""
+    config = EngineConfig(**{"runner": "cpu", "speculative_steps": 0, "threads": 1} | options)
     with Engine(BENCHMARK.model, config) as engine:
         ends = engine.generate(prompts, SamplingParams(max_new_tokens=count))
         return [end.token_ids for end in ends], ends, engine._scheduler.preemptions
@@ -32,7 +33,7 @@ def prompts():
 
 @pytest.fixture(scope="module")
 def replies(prompts):
-    return generate(prompts, max_batch_size=32)[0]
+    return generate(prompts, max_batch_size=32, threads=None)[0]
 
 
 def test_greedy_tokens_are_those_of_transformers_in_fp32(prompts, replies):
@@ -64,7 +65,8 @@ def test_tokens_survive_preemption(prompts, replies, steps):
 def test_tokens_do_not_depend_on_speculation_or_delay(tails, steps, delayed, size):
     prompts, replies = (part[: max(size, 4)] for part in tails)
     options = {"speculative_steps": steps, "delayed_sampling": delayed, "max_batch_size": size}
-    tokens, ends, _ = generate(prompts, 12, prefill_chunk=512, **options)
+    threads = None if steps == 3 else 1
+    tokens, ends, _ = generate(prompts, 12, prefill_chunk=512, threads=threads, **options)
     assert tokens == replies
     assert max(len(end.drafted) for end in ends) == steps
     assert any(sum(end.accepted) for end in ends) == (steps > 0)
@@ -74,7 +76,7 @@ def test_tokens_do_not_depend_on_speculation_or_delay(tails, steps, delayed, siz
 def tails(prompts):
     """Only the end of each prompt: twenty engines reading all of them would take minutes."""
     short = [prompt[-16:] for prompt in prompts]
-    return short, generate(short, 12)[0]
+    return short, generate(short, 12, threads=None)[0]
 
 
 def test_the_shipped_head_and_prompt_lookup_are_the_default_and_earn_their_keep(prompts, replies):
