@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from accuracy.errors import ScoringError
 from accuracy.scorer import Question, ScoringOptions
 from accuracy.scripts import AUTO, OFFICIAL, script_of
-from accuracy.tasks import scorer_named, scorers
+from accuracy.tasks import scorers
 from accuracy.tasks.text import ANY_TEXT
 from benchmarks import Benchmark
 from benchmarks.table import suggest
@@ -79,7 +79,8 @@ def _question(index: int, row: Row | Sample, scorer: str) -> Question:
 
 
 def _own_task(row: Row | Sample) -> str:
-    scorer = scorer_named(row.task) if row.task else None
+    """Only the exact name counts: data sets have labels such as `HumanEval` in that column."""
+    scorer = scorers().get(row.task or "")
     if scorer is None or (scorer.needs_reference and row.reference is None):
         return ANY_TEXT
     return scorer.task

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 
 from accuracy import run_files
@@ -44,11 +45,16 @@ def _as_json(outcome: Outcome) -> str:
 def _write_official(text: str | None, path: Path) -> None:
     try:
         if text is None:
-            path.unlink(
-                missing_ok=True
-            )  # An earlier one would pass for the score of these replies.
+            _set_aside(path)
         # Writing the same scores again would drop the `hash=` line that a submission appends.
         elif not (path.is_file() and path.read_bytes().startswith(text.encode())):
             path.write_bytes(text.encode())
     except OSError as error:
         raise ScoringError(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def _set_aside(path: Path) -> None:
+    """An earlier one would pass for the score of these replies, but its own log may be gone."""
+    if path.exists():
+        names = (path.with_name(f"{path.name}.{number}.old") for number in count(1))
+        path.rename(next(name for name in names if not name.exists()))

@@ -23,6 +23,6 @@ def scorers() -> Mapping[str, Scorer]:
 
 
 def scorer_named(spelling: str) -> Scorer | None:
-    """As a row names it: in any letter case."""
+    """As a row of responses names it: in any letter case."""
     wanted = spelling.strip().lower()
     return next((each for task, each in scorers().items() if task.lower() == wanted), None)

@@ -82,8 +82,14 @@ def test_scoring_again_brings_result_json_up_to_date(make_run):
     assert result(status="failed", reasons=["z"]) == ("failed", ["z"], None)
 
 
+def test_a_label_that_only_resembles_a_task_is_scored_as_text(make_run):
+    samples = [Sample((1,), "18", task=label) for label in ("GSM8K", "HumanEval")]
+    folder = make_run(samples, [(0, "It is 18."), (1, "No.")], more={"scorer": "auto"})
+    assert {outcome.question.task for outcome in score_run(folder).outcomes} == {"text"}
+
+
 def test_each_sample_is_scored_by_its_own_task_unless_the_run_names_no_scorer(make_run):
-    samples = [Sample((1,), "18", task="GSM8K"), Sample((1,), "B", task="choice")]
+    samples = [Sample((1,), "18", task="gsm8k"), Sample((1,), "B", task="choice")]
     replies = [(0, "The answer is 18."), (1, "Answer: B")]
     metrics = score_run(make_run(samples, replies, more={"scorer": "auto"})).metrics
     assert (metrics["gsm8k"], metrics["exact_match"], "rouge1" in metrics) == (100, 100, False)
@@ -170,9 +176,11 @@ def test_a_missing_file_is_named(make_run, capsys, name):
 )
 def test_a_part_of_a_run_gets_no_accuracy_txt(make_run, run):
     folder = make_run(**run)
-    (folder / "accuracy.txt").write_text("{'exact_match': 100.0}")
-    assert score_run(folder).problems
-    assert not (folder / "accuracy.txt").exists()
+    for earlier in ("first", "second"):
+        (folder / "accuracy.txt").write_text(earlier)
+        assert score_run(folder).problems
+    kept = {path.name: path.read_text() for path in folder.glob("accuracy.txt*")}
+    assert kept == {"accuracy.txt.1.old": "first", "accuracy.txt.2.old": "second"}
 
 
 def test_a_failed_request_is_not_counted_as_answered(make_run):
