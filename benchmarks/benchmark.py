@@ -152,7 +152,7 @@ class Benchmark:
             return name_or_folder == self.model
         last = name_or_folder.partition("/snapshots/")[0].rstrip("/").rpartition("/")[2]
         owner, _, own = map(_letters, self.model.rpartition("/"))
-        pattern = f"({owner}|meta|{_PRECISION})?{own}({_PRECISION})*"
+        pattern = f"({owner})?(meta|{_PRECISION})?{own}({_PRECISION})*"
         # Caches and downloads put an owner into the folder's name, before `--` or `_`.
         starts = (match.end() for match in re.finditer("^|--|_", last))
         return any(re.fullmatch(pattern, _letters(last[start:])) for start in starts)

@@ -15,7 +15,10 @@ from dataset.formats.records import SURROGATE, Record, fold
 from dataset.formats.unpickler import Call
 
 _LONGEST_PYTHON_LIST = 2**20
-_ON, _OFF = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+_ON = ("true", "t", "yes", "y", "on", "1", "1.0")
+_OFF = ("false", "f", "no", "n", "off", "0", "0.0")
+_UNSET = ("none", "null", "nan", "na", "n/a", "<na>", "\\n", "-")
+"""How tools write an empty cell."""
 
 
 class Columns:
@@ -98,7 +101,7 @@ class Columns:
 
     def switch(self, column: str) -> bool:
         typed = (self.text(column) or "false").strip().lower()
-        if typed not in _ON + _OFF:
+        if typed not in _ON + _OFF + _UNSET:
             self.fail(f"`{column}` must be true or false, not {typed!r:.40}")
         return typed in _ON
 

@@ -11,7 +11,9 @@ _DEFAULTS = (None, "none", "auto", "float32")
 
 
 def servers_in(settings: Mapping[str, Any]) -> list[Engine]:
-    return list(settings.get("endpoints") or ())
+    """A plug-in may keep anything under that key."""
+    listed = settings.get("endpoints")
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
 def engines_in(settings: Mapping[str, Any]) -> list[Engine]:

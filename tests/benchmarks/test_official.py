@@ -174,6 +174,7 @@ def test_other_spellings(spelling, name, loadgen_key):
         ("deepseek-r1", "deepseek-ai/DeepSeek-R1-0528", False),
         ("deepseek-r1", "/models/deepseek-ai-DeepSeek-R1", True),
         ("llama3.1-8b", "/models/nvidia_Llama-3_1-8B-Instruct-FP8", True),
+        ("llama3.1-8b", "/models/meta-llama-Meta-Llama-3.1-8B-Instruct", True),
         ("llama3.1-8b", "someone/Tuned-Meta-Llama-3.1-8B-Instruct", False),
         ("gpt-oss-120b", "someone/tiny-random-gpt-oss-120b", False),
         ("deepseek-r1", "/work/deepseek-r1/models/tiny", False),

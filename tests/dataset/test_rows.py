@@ -173,5 +173,6 @@ def test_ignore_eos_is_understood_or_refused(read):
 
     assert all(row.ignore_eos for row in rows(True, "TRUE ", 1, 1.0, "yes"))
     assert not any(row.ignore_eos for row in rows(False, "False", 0, None, ""))
+    assert not any(row.ignore_eos for row in rows("off", "F", "n", "None", "NULL", "NA", "nan"))
     with pytest.raises(DatasetError, match="jsonl:1: `ignore_eos` must be true or false"):
         rows("wahr")

@@ -50,6 +50,15 @@ def test_only_a_short_run_on_the_engine_sizes_itself_by_its_first_pass(
     assert outcome.result["settings"]["self_sized"] == (seconds > 0 and not is_probed)
 
 
+@pytest.mark.parametrize("endpoints", [["first", "second"], 2])
+def test_a_plug_in_may_describe_its_endpoints_in_its_own_way(run, endpoints):
+    class PlugIn(ScriptedBackend):
+        async def start(self):
+            return replace(await super().start(), settings={"endpoints": endpoints})
+
+    assert run("--accuracy", PlugIn()).result["status"] == "valid"
+
+
 def test_speculation_is_reported_and_changes_no_reply(command, tmp_path):
     def run(name, *flags):
         flags = [*SMALL, "--accuracy", "--scenario", "SingleStream", *flags]
