@@ -3,7 +3,7 @@
 python -m perf.startup [--rounds 3] [FLAGS OF run]
 
 Each run is stopped at its first row. That row tells how long after the first query its reply
-ended, and it is seen no sooner than that, so the figure errs on the long side, by milliseconds.
+ended, and it is seen no sooner than that, so the figure errs a little on the long side.
 """
 
 import argparse
