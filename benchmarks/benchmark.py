@@ -13,6 +13,8 @@ COMPLIANCE_TESTS = ("TEST06", "TEST07", "TEST09")
 AUDIT_LOG_SEED = 720381539243781796
 """With it, LoadGen chooses the replies that a compliance run logs."""
 
+_ALTERED = "tiny|random|dummy|distill|pruned|tuned"
+"""Any other word before a model's name is taken for its owner's."""
 _PRECISION = r"(nv|mx)?fp\d+|bf16|int\d|w\d+a\d+|awq|gptq|quantized|dynamic|kv"
 
 
@@ -151,11 +153,9 @@ class Benchmark:
         if not self.official:
             return name_or_folder == self.model
         last = name_or_folder.partition("/snapshots/")[0].rstrip("/").rpartition("/")[2]
-        owner, _, own = map(_letters, self.model.rpartition("/"))
-        pattern = f"({owner})?(meta|{_PRECISION})?{own}({_PRECISION})*"
-        # Caches and downloads put an owner into the folder's name, before `--` or `_`.
-        starts = (match.end() for match in re.finditer("^|--|_", last))
-        return any(re.fullmatch(pattern, _letters(last[start:])) for start in starts)
+        own = _letters(self.model.rpartition("/")[2])
+        named = re.fullmatch(f"(.*){own}({_PRECISION})*", _letters(last))
+        return named is not None and not re.search(_ALTERED, named[1])
 
     def for_accuracy(self) -> "Benchmark":
         """With the data and the output limit of an accuracy run."""

@@ -176,6 +176,8 @@ def test_other_spellings(spelling, name, loadgen_key):
         ("llama3.1-8b", "/models/nvidia_Llama-3_1-8B-Instruct-FP8", True),
         ("llama3.1-8b", "/models/meta-llama-Meta-Llama-3.1-8B-Instruct", True),
         ("llama3.1-8b", "someone/Tuned-Meta-Llama-3.1-8B-Instruct", False),
+        ("llama3.1-8b", "/models/amd-Llama-3.1-8B-Instruct-FP8-KV", True),
+        ("gpt-oss-120b", "/models/tiny_random_gpt-oss-120b", False),
         ("gpt-oss-120b", "someone/tiny-random-gpt-oss-120b", False),
         ("deepseek-r1", "/work/deepseek-r1/models/tiny", False),
         ("smollm2-135m", "someone/SmolLM2-135M-Instruct", False),
