@@ -1,7 +1,7 @@
 """Learn how large each matrix's inputs are, by running the exact model one layer at a time.
 
 A few inputs are far larger than the rest whatever the text, above all at the first position. So
-random tokens serve, and a model is rounded the same way for everyone, with no data set.
+random tokens serve, and no data set is needed.
 """
 
 import random
