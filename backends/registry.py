@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from importlib import metadata, util
+from importlib import util
 
 from backends.base import Backend, BackendError, BackendOptions
 from backends.http.dialects import dialect_names
@@ -18,6 +18,8 @@ def built_in_names() -> list[str]:
 
 
 def backend_names() -> list[str]:
+    from importlib import metadata
+
     return list(
         dict.fromkeys([*built_in_names(), *sorted(metadata.entry_points(group=GROUP).names)])
     )
@@ -28,6 +30,8 @@ def is_file_name(name: str) -> bool:
 
 
 def make_plug_in(name: str, options: BackendOptions) -> Backend:
+    from importlib import metadata
+
     entry = None if is_file_name(name) else metadata.entry_points(group=GROUP)[name]
     try:
         factory: _Factory = entry.load() if entry else _factory_in(name)

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 from functools import partial
-from importlib import metadata
 from typing import TYPE_CHECKING, NoReturn
 
 from accuracy import cli as score_command
@@ -87,6 +86,18 @@ examples:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(Exit.COULD_NOT_START, f"error: {message}\nSee `{self.prog} --help`.\n")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib import metadata
+
+        try:
+            version = metadata.version("loadgen-harness")
+        except metadata.PackageNotFoundError:
+            version = "(not installed)"
+        show(f"loadgen-harness {version}")
+        parser.exit()
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -193,11 +204,10 @@ def _add_what_to_run(parser: argparse.ArgumentParser, *, scoring: bool = True) -
 
 
 def _add_version(parser: argparse.ArgumentParser) -> None:
-    try:
-        version = metadata.version("loadgen-harness")
-    except metadata.PackageNotFoundError:
-        version = "(not installed)"
-    parser.add_argument("--version", action="version", version=f"loadgen-harness {version}")
+    summary = "show the version and exit"
+    parser.add_argument(
+        "--version", action=_ShowVersion, nargs=0, default=argparse.SUPPRESS, help=summary
+    )
 
 
 def _run(args: argparse.Namespace) -> Exit:
