@@ -28,15 +28,19 @@ class Rounded(NamedTuple):
 
 
 def round_matrix(weight: NDArray[Any], energy: Floats | None) -> Rounded:
-    """`energy` is the mean square of each input. Without it, all inputs count alike."""
+    """`energy` is the mean square of each input. Without it, the rounding is plain."""
     outputs, depth = weight.shape
     parts = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, outputs, _ROWS_AT_ONCE)]
     squares = sum(np.square(weight[part], dtype=np.float32).sum(axis=0) for part in parts)
     size = _relative(np.asarray(squares))
-    energy = np.ones(depth, np.float32) if energy is None else _relative(energy)
-    # A column with large inputs is magnified, which spends more of its group's levels on it.
-    gains = (size / energy.clip(max=1e3)) ** 0.25
-    gains, costs = (np.pad(v, (0, -depth % GROUP)) for v in (gains, energy * gains**2))
+    gains = costs = np.ones(depth, np.float32)
+    tops = np.array([127], np.float32)
+    if energy is not None:
+        energy, tops = _relative(energy), _TOP_LEVELS
+        # A column with large inputs is magnified, which spends more of its group's levels on it.
+        gains = (size / energy.clip(max=1e3)) ** 0.25
+        costs = energy * gains**2
+    gains, costs = (np.pad(v, (0, -depth % GROUP)) for v in (gains, costs))
 
     levels = np.empty((outputs, round_up(depth, GROUP)), np.int8)
     scales = np.empty((outputs, len(gains) // GROUP), np.float32)
@@ -44,7 +48,7 @@ def round_matrix(weight: NDArray[Any], energy: Floats | None) -> Rounded:
         exact = np.zeros(levels[part].shape, np.float32)
         exact[:, :depth] = weight[part]
         exact[:, :depth] /= gains[:depth]
-        _round_groups(exact, costs, _TOP_LEVELS, levels[part], scales[part])
+        _round_groups(exact, costs, tops, levels[part], scales[part])
     return Rounded(levels, scales, gains)
 
 

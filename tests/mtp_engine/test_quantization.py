@@ -32,12 +32,13 @@ def largest(rows):
 
 
 @pytest.mark.parametrize(("outputs", "depth"), [(5, 3), (32, 64), (150, 201)])
-def test_a_product_is_that_of_the_rounded_weights(outputs, depth):
+@pytest.mark.parametrize("guided", [False, True])
+def test_a_product_is_that_of_the_rounded_weights(outputs, depth, guided):
     random = np.random.default_rng(0)
     weight = random.normal(size=(outputs, depth)) * random.lognormal(size=depth)
     bias, x = random.normal(size=outputs), random.normal(size=(27, depth))
     weight[0], x[0], x[1] = 0, 0, 1e6 * x[1]
-    matrix = pack_int8(Arena(), weight, bias)
+    matrix = pack_int8(Arena(), weight, bias, random.lognormal(size=depth) if guided else None)
 
     rounded = matrix.rows(np.arange(outputs))[:, :depth]
     gains = matrix.gains[:depth]
@@ -51,11 +52,11 @@ def test_knowing_the_large_inputs_shrinks_the_error():
     random = np.random.default_rng(0)
     weight, x = random.normal(size=(64, 256)), random.normal(size=(50, 256))
     x[:, ::70] *= 40
-    blind, guided = (
+    plain, guided = (
         np.linalg.norm(multiply(x, pack_int8(Arena(), weight, None, energy), 64) - x @ weight.T)
         for energy in (None, np.square(x).mean(axis=0))
     )
-    assert guided < blind / 2
+    assert guided < plain / 2
 
 
 @pytest.mark.parametrize("energy", [0.0, 1e30])
@@ -90,7 +91,7 @@ print(*njit("void(int64)")(lambda address: dot(address)).inspect_asm().values())
 def test_the_largest_values_do_not_overflow():
     matrix = pack_int8(Arena(), np.ones((1, 16384)))
     x = np.repeat([[1.0], [-1.0]], 16384, axis=1)
-    np.testing.assert_allclose(multiply(x, matrix, 1), [[16384], [-16384]], rtol=1 / 239)
+    np.testing.assert_allclose(multiply(x, matrix, 1), [[16384], [-16384]], rtol=1e-4)
 
 
 @pytest.mark.parametrize("damage", [np.nan, np.inf])
