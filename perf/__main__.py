@@ -24,8 +24,10 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
         offline = ["--offline=32", "--rounds=3", "--slots", "16", "32"]
         yield "engine", [*llama, "--single=6", *offline, "--dtypes", *dtypes]
         yield "context", llama
+        alone = [*llama, "--single=16", "--offline=0"]
+        yield "speculation", alone
         for prompts in given.prompts or [None]:
-            yield "speculation", [*llama, "--dataset", prompts, "--single=16", "--offline=0"]
+            yield "speculation", [*alone, "--dataset", prompts]
     yield "quantization", ["--dataset", (given.prompts or [None])[-1]]
     yield "startup", []
     yield "startup", ["--only=run", "--quantization=int8"]
