@@ -37,13 +37,13 @@ def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None
 
 def offline(args: argparse.Namespace, ours: Ours, jobs: list[Job]) -> None:
     with ExitStack() as stack:
-        llamas = race.llama_variants(args, jobs, args.slots, stack, ["-fa on --kv-unified"])
-        others = [Transformers(dtype, min(args.slots), args.threads) for dtype in args.dtypes]
+        peers = race.llama_variants(args, jobs, args.slots, stack, ["-fa on --kv-unified"])
+        peers += [Transformers(d, slots, args.threads) for d in args.dtypes for slots in args.slots]
         race.print_heading("Offline, one pass each", jobs, args.threads)
-        rates = race.race_together([ours, *llamas, *others], jobs, 1)
+        rates = race.race_together([ours, *peers], jobs, 1)
         race.print_rates(rates, ours.name)
-        if llamas and args.rounds > 1:
-            finalists = sorted(llamas, key=lambda llama: rates[llama.name])[-2:]
+        if args.rounds > 1:
+            finalists = sorted(peers, key=lambda peer: rates[peer.name])[-2:]
             race.print_heading(f"Offline, medians of {args.rounds} passes", jobs, args.threads)
             race.print_rates(race.race_together([ours, *finalists], jobs, args.rounds), ours.name)
 
