@@ -43,6 +43,12 @@ class Request:
     """The conversation to send in place of the ids, if that is the run's prompt form."""
     text: str | None = None
     """The templated text to send in place of the ids, if that is the run's prompt form."""
+    tools: Sequence[Mapping[str, object]] | None = None
+    """OpenAI's tool definitions, to send with `messages`. Ids and text have them applied."""
+    cache_salt: str | None = None
+    """Requests with the same salt may share a cached prefix. With None, it shares with no other."""
+    session: str | None = None
+    """The id of its conversation, all of whose turns go to one server."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -104,6 +110,8 @@ class Chunk:
     """How long after the reply's last token this chunk came, if it has either kind of end."""
     has_tool_calls: bool = False
     """Whether the reply's text includes the names and arguments of tool calls."""
+    arrivals: Sequence[tuple[float, int]] = ()
+    """If it merges chunks that came apart: each one's `received_at` and number of tokens."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -169,6 +177,8 @@ class BackendOptions:
     extra_body: Mapping[str, object] = field(default_factory=dict)
     chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
     """To send with `Request.messages`. Ids and text have them applied already."""
+    prefix_cache: bool = False
+    """Whether the run measures the prefix cache. If not, it is to be defeated."""
 
 
 class Backend(Protocol):

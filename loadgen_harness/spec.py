@@ -76,6 +76,18 @@ def _levels(value: Any) -> Any:
     return [int(part) if part.isdecimal() else part for part in parts]
 
 
+def _lengths(value: Any) -> Any:
+    """Check a length, a uniform range such as 512-1536, or a normal one such as 1024~200."""
+    if not (found := re.fullmatch(r"(\d{1,9})(?: *([-~]) *(\d{1,9}))?", str(value).strip())):
+        raise ValueError(
+            "needs a length such as 1024, a range such as 512-1536, or a mean and a standard "
+            f"deviation such as 1024~200, not {value!r:.80}"
+        )
+    if not int(found[1]) or (found[2] == "-" and int(found[3]) < int(found[1])):
+        raise ValueError(f"needs lengths from 1 up, the shorter first, not {value!r}")
+    return "".join(found.groups()) if found[2] else int(found[1])
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataSpec(Spec):
     GROUP = "benchmark and data", "The benchmark is the source of every default."
@@ -114,6 +126,36 @@ class DataSpec(Spec):
     seed: Annotated[int, Meta(ge=0)] = flag(
         "N", "for synthetic prompts, and a benchmark that samples (default: 0)", 0, parse=_seed
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadSpec(DataSpec):
+    GROUP = "workload", "Synthetic prompts, or a --dataset of prompts, conversations or a trace."
+
+    input_len: Count | str | None = flag(  # type: ignore[assignment]
+        "N|MIN-MAX|MEAN~SD", "use synthetic prompts of N tokens", aliases=["isl"], parse=_lengths
+    )
+    output_len: Count | str | None = flag(  # type: ignore[assignment]
+        "N|MIN-MAX|MEAN~SD", "and run each reply to N tokens", aliases=["osl"], parse=_lengths
+    )
+    shared_prefix_len: CountOrZero | None = flag(
+        "N", "tokens before each synthetic conversation that its group shares, on top of --isl"
+    )
+    prefix_groups: Count | None = flag("G", "how many such prefixes there are (default: 1)")
+    turns: Annotated[int, Meta(ge=1, le=10_000)] | None = flag(
+        "T", "of each synthetic conversation (default: 1), or the most to take of a file's"
+    )
+    system_prompt: str | None = flag("TEXT", "put before each conversation")
+    think_time: PositiveOrZero | None = flag(
+        "SECONDS", "from a reply's end to the next turn (default: the file's, or 0)"
+    )
+    history: Literal["recorded", "live"] | None = flag(
+        None,
+        "whose replies enter the next prompt: the file's or the backend's "
+        "(default: recorded where the file has replies)",
+    )
+    block_size: Count | None = flag("N", "a trace's tokens for each hash id (default: detected)")
+    shrink: Count | None = flag("K", "divide a trace's lengths and its block size by K")
 
 
 @dataclass(frozen=True, kw_only=True)

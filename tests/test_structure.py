@@ -7,7 +7,10 @@ from dataclasses import fields
 from harness.execution.fingerprint import NAMED
 from loadgen_harness.imports import PACKAGES, ROOT
 
-NOT_IN_THE_FINGERPRINT = {"Benchmark": {"description", "dataset", "scenarios"}}
+NOT_IN_THE_FINGERPRINT = {
+    "Benchmark": {"description", "dataset", "scenarios"},
+    "Request": {"tools", "cache_salt", "session"},
+}
 
 
 def test_the_list_of_packages_is_complete():

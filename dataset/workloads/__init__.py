@@ -1,0 +1,1 @@
+"""The workloads of `bench`: synthetic prompts, conversations and timed traces."""
