@@ -2,6 +2,13 @@
 
 Token i of a reply is due --ttft-ms + i * --tpot-ms after the request gets a slot. These deadlines
 are absolute, so one late token delays no other. No token is sent early.
+
+--tokens-per-chunk N sends N tokens at a time, as a server that speculates does. --stall-ms delays
+the second half of every reply. --times FILE gets a JSON line just after each reply has ended:
+
+    {"session": its X-Session-ID or null, "arrived_at": T, "chunks": [[T, tokens], ...]}
+
+Each T is by `time.monotonic`: when the request came, and when each chunk was really written.
 """
 
 import argparse
@@ -14,6 +21,7 @@ from contextlib import suppress
 from time import monotonic
 
 import httptools
+import msgspec
 import uvloop
 
 MODEL = "paced"
@@ -59,9 +67,9 @@ def event(data, split=False):
 
 
 def schedule(request, fault, options):
-    """Yield the pieces of a response, each with the seconds after the start at which it is due."""
+    """Yield the pieces of a response, as (seconds after the start, bytes, number of tokens)."""
     if fault in ("http500", "http429"):
-        yield 0, page(fault[4:], ERROR, "retry-after: 1\r\n" if fault == "http429" else "")
+        yield 0, page(fault[4:], ERROR, "retry-after: 1\r\n" if fault == "http429" else ""), 0
         return
     is_chat = "messages" in request
     kind = "chat.completion.chunk" if is_chat else "text_completion"
@@ -80,10 +88,11 @@ def schedule(request, fault, options):
         return encode(choices=[{"index": 0, **choice, "finish_reason": finish_reason}])
 
     def due(count):
-        return (options.ttft_ms + (count - 1) * options.tpot_ms) / 1000
+        stall_ms = options.stall_ms if count > max(total // 2, 1) else 0
+        return (options.ttft_ms + (count - 1) * options.tpot_ms + stall_ms) / 1000
 
     done = event("[DONE]") + END
-    yield 0, STREAM_HEAD + {"role-first": tokens(0), "empty": done}.get(fault, b"")
+    yield 0, STREAM_HEAD + {"role-first": tokens(0), "empty": done}.get(fault, b""), 0
     if fault == "empty":
         return
     endings = {
@@ -95,10 +104,10 @@ def schedule(request, fault, options):
     }
     sent, full_chunk = 0, tokens(options.tokens_per_chunk)
     for count in range(1, total // 2 if fault in endings else total, options.tokens_per_chunk):
-        yield due(count), full_chunk if sent else tokens(1)
+        yield due(count), full_chunk if sent else tokens(1), count - sent
         sent = count
     if fault in endings:
-        yield due(sent + 1), endings[fault]
+        yield due(sent + 1), endings[fault], 0
         return
     last = tokens(total - sent, "length" if total == limit else "stop")
     if (request.get("stream_options") or {}).get("include_usage"):
@@ -106,7 +115,7 @@ def schedule(request, fault, options):
         length = len(prompt.split() if isinstance(prompt, str) else prompt)
         usage = {"prompt_tokens": length, "completion_tokens": total}
         last += encode(choices=[], usage=usage | {"total_tokens": length + total})
-    yield due(total), last + done
+    yield due(total), last + done, total - sent
 
 
 class Pacer:
@@ -115,8 +124,8 @@ class Pacer:
         self._slots = asyncio.Semaphore(options.slots or 2**62)
         self._freed_at = deque([0.0] * options.slots)
 
-    async def answer(self, request, arrived_at, transport):
-        options = self._options
+    async def answer(self, request, session, arrived_at, transport):
+        options, chunks = self._options, []
         fault = None if next(self._numbers) % options.fault_every else options.fault
         if options.log:
             print(json.dumps(request), file=options.log, flush=True)
@@ -124,14 +133,19 @@ class Pacer:
             # A slot is free from its last deadline, so that late timers cost no capacity.
             start = deadline = max(arrived_at, self._freed_at.popleft() if options.slots else 0)
             try:
-                for after_s, data in schedule(request, fault, options):
+                for after_s, data, tokens in schedule(request, fault, options):
                     deadline = start + after_s
                     while (left := deadline - monotonic()) > 0:
                         await asyncio.sleep(max(left, 0.001))  # uvloop's timers can fire early
                     if data is None or transport.is_closing():
                         return transport.abort()
+                    if tokens:
+                        chunks.append((monotonic(), tokens))
                     transport.write(data)
             finally:
+                if options.times:
+                    row = {"session": session, "arrived_at": arrived_at, "chunks": chunks}
+                    print(msgspec.json.encode(row).decode(), file=options.times, flush=True)
                 if options.slots:
                     self._freed_at.append(min(deadline, monotonic()))
 
@@ -150,6 +164,11 @@ class PacedConnection(asyncio.Protocol):
 
     def on_message_begin(self):
         self._path = self._body = b""
+        self._session = None
+
+    def on_header(self, name, value):
+        if name.lower() == b"x-session-id":
+            self._session = value.decode()
 
     def on_url(self, part):
         self._path += part
@@ -160,7 +179,7 @@ class PacedConnection(asyncio.Protocol):
     def on_message_complete(self):
         path, now = self._path.decode(), monotonic()
         if path in ("/v1/completions", "/v1/chat/completions"):
-            answer = self._pacer.answer(json.loads(self._body), now, self._transport)
+            answer = self._pacer.answer(json.loads(self._body), self._session, now, self._transport)
             self._task = asyncio.create_task(answer)
         else:
             self._transport.write(page(200, PAGES[path]) if path in PAGES else page(404, {}))
@@ -183,10 +202,12 @@ def main():
     add("--tpot-ms", type=float, default=10)
     add("--tokens", type=int, default=50, help="in a reply, unless the request asks for fewer")
     add("--tokens-per-chunk", type=int, default=1, help="the first token is always sent alone")
+    add("--stall-ms", type=float, default=0, help="a pause in the middle of every reply")
     add("--slots", type=int, default=0, help="requests that run at once; by default, all")
     add("--fault", choices=FAULTS, help="; ".join(map(": ".join, FAULTS.items())))
     add("--fault-every", type=int, default=1, metavar="N", help="apply it to every Nth request")
     add("--log", type=argparse.FileType("w"), help="gets each request's body, as JSONL")
+    add("--times", type=argparse.FileType("w"), help="gets each reply's real times, as JSONL")
     with suppress(ValueError, OSError):  # Each stream takes a file descriptor.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

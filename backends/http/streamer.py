@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from string import punctuation
 from typing import NamedTuple
+from urllib.parse import quote
 
 from backends.http.address import Address
 from backends.http.connection import Connection
@@ -21,6 +23,8 @@ class StreamRequest(NamedTuple):
     body: bytes
     read: EventReader
     hold_s: float
+    headers: Mapping[str, str] | None = None
+    """More headers, for this request alone. One that the user gave with --header stays as it is."""
 
 
 class Streamer:
@@ -32,6 +36,8 @@ class Streamer:
         sent_at, endpoint = time.monotonic(), self._endpoints[call.endpoint]
         address = endpoint.address
         request, path = address.request(call.path, call.body), address.path(call.path)
+        if call.headers:
+            request = request.replace(b"\r\n", b"\r\n" + _header_lines(call.headers, address), 1)
         finished = False
         while not finished:
             connection = endpoint.idle_connection() or await self._connect(endpoint)
@@ -59,6 +65,16 @@ class Streamer:
                 each.close_idle()
             await asyncio.sleep(0)
         return await reconnect(endpoint)
+
+
+def _header_lines(headers: Mapping[str, str], address: Address) -> bytes:
+    """Percent-encode all but visible ASCII, since a value may come from a data file."""
+    given = b"\n" + address.headers
+    return "".join(
+        f"{quote(name)}: {quote(value, punctuation, errors='backslashreplace')}\r\n"
+        for name, value in headers.items()
+        if f"\n{name.lower()}:".encode() not in given
+    ).encode()
 
 
 async def reconnect(endpoint: Endpoint) -> Connection:
