@@ -34,6 +34,8 @@ class Connection(asyncio.Protocol):
         self, on_idle: Callable[["Connection"], None], on_lost: Callable[["Connection"], None]
     ) -> None:
         self._on_idle, self._on_lost = on_idle, on_lost
+        self._parts: list[bytes] = []
+        self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
         self._listener: Listener | None = None
         self._headers: dict[str, str] = {}
@@ -76,7 +78,10 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
         try:
-            self._parser.feed_data(data)
+            try:
+                self._parser.feed_data(data)
+            finally:
+                self._pass_body_on()
         except httptools.HttpParserCallbackError as error:
             self._break(f"the response cannot be read: {error.__context__!r}")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -106,14 +111,10 @@ class Connection(asyncio.Protocol):
             if self._listener:
                 self._listener.head(status, self._headers)
 
-    def on_body(self, data: bytes) -> None:
-        self._header_bytes = 0
-        if self._listener:
-            self._listener.body(data)
-
     def on_message_complete(self) -> None:
         if not self._status:  # An interim response.
             return
+        self._pass_body_on()
         listener, self._listener = self._listener, None
         if self._drain_timer:
             self._drain_timer.cancel()
@@ -124,6 +125,17 @@ class Connection(asyncio.Protocol):
             self.close()
         if listener:
             listener.end()
+
+    def _pass_body_on(self) -> None:
+        """Pass on all that one read brought at once, so that it gets one timestamp."""
+        if self._parts:
+            data, self._header_bytes = b"".join(self._parts), 0
+            self._parts.clear()
+            try:
+                if self._listener:
+                    self._listener.body(data)
+            except Exception as error:
+                self._break(f"the response cannot be read: {error!r}")
 
     def _break(self, cause: str, *, unsent: bool = False) -> None:
         listener, self._listener = self._listener, None

@@ -28,6 +28,7 @@ class ParsedReply:
         "in_thought",
         "pieces_taken",
         "reasoning",
+        "running_count",
         "running_usage",
         "text",
         "usage",
@@ -43,6 +44,8 @@ class ParsedReply:
         """The number of items that have left the lists."""
         self.running_usage: tuple[_Usage | None, int] = None, 0
         """The last counts before the finish reason, and the number of pieces that they cover."""
+        self.running_count = 0
+        """The output tokens in `running_usage`."""
         self.has_tool_calls = False
         self.in_thought = False
         """Whether Gemini has yet to close its <thought> tag."""
@@ -232,6 +235,7 @@ def read_openai(data: bytes, reply: ParsedReply) -> None:
         _read_totals(event, reply)
     elif event.usage:
         reply.running_usage = event.usage, reply.pieces_taken + reply.pieces()
+        reply.running_count = event.usage.completion_tokens or 0
 
 
 def _read_parts(parts: list[_Part], reply: ParsedReply) -> None:

@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from itertools import accumulate
 from time import monotonic, time
 
 from msgspec import DecodeError
 
 from backends.http.events import EventReader, ParsedReply, error_text, shorten
 from backends.http.framing import Whole, framing_for
+from backends.server_chunk import ServerChunk
 from loadgen_harness.backend import Chunk, ProvisionalEnd, RequestError
 from loadgen_harness.secrets import redact
 
@@ -28,8 +30,8 @@ class Unsent(Exception):
 
 
 class Exchange:
-    """The first token and the end go out at once. What comes between waits up to `hold_s`, since
-    no metric times it, and waking a task for each token would be most of the client's work."""
+    """The first token and the end go out at once. What comes between waits up to `hold_s`, with
+    each event's time, since waking a task for each token would be most of the client's work."""
 
     def __init__(
         self, read: EventReader, hold_s: float, secrets: Sequence[str] = (), path: str = ""
@@ -44,6 +46,9 @@ class Exchange:
         self._finished_at: float | None = None
         self._provisional_end: ProvisionalEnd | None = None
         self._ids_posted = 0
+        self._marks: list[tuple[float, int, int, int, int]] = []
+        """For each event since the last chunk: its time, the lengths of the reply's three lists
+        after it, and the server's running count."""
         self._bytes_held = 0
         """The size of the body since the last chunk."""
         self._outbox: deque[Chunk | Exception] = deque()
@@ -116,6 +121,9 @@ class Exchange:
             except (DecodeError, ValueError, RecursionError) as error:
                 shown = redact(error_text(repr(event)[2:-1]), self._secrets)[:80]
                 raise RequestError(f"the server sent garbage: {shown} ({error})") from None
+            self._marks.append(
+                (now, len(reply.ids), len(reply.text), len(reply.reasoning), reply.running_count)
+            )
             if reply.finish_reason:
                 # A reply ends with its finish reason, or with its last token if that comes later.
                 if held is None or reply.pieces() > held:
@@ -168,7 +176,11 @@ class Exchange:
 
     def _chunk(self, now: float, finish_reason: str | None = None) -> Chunk:
         reply, at = self._reply, self._finished_at or now
-        chunk = Chunk(
+        arrivals, lengths, running_counts = self._arrivals()
+        chunk = ServerChunk(
+            arrivals=arrivals,
+            lengths=lengths,
+            running_counts=running_counts,
             token_ids=reply.ids,
             text="".join(reply.text),
             reasoning="".join(reply.reasoning),
@@ -186,6 +198,24 @@ class Exchange:
         reply.pieces_taken += reply.pieces()
         reply.ids, reply.text, reply.reasoning = [], [], []
         return chunk
+
+    def _arrivals(self) -> tuple[list[tuple[float, int]], list[int], list[int]]:
+        """Take the marks of the events that brought ids or text."""
+        text, thought = (
+            [0, *accumulate(map(len, pieces))]
+            for pieces in (self._reply.text, self._reply.reasoning)
+        )
+        arrivals, lengths, running_counts = [], [], []
+        ids_before = length_before = 0
+        for at, ids, texts, thoughts, running_count in self._marks:
+            length = text[texts] + thought[thoughts]
+            if ids > ids_before or length > length_before:
+                arrivals.append((at, ids - ids_before))
+                lengths.append(length - length_before)
+                running_counts.append(running_count)
+                ids_before, length_before = ids, length
+        self._marks.clear()
+        return arrivals, lengths, running_counts
 
     def _post(self, item: Chunk | Exception, *, last: bool = False) -> None:
         if not self._over:

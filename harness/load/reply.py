@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from backends import Chunk, DraftCounts, Request, RequestError, Usage
 from dataset import Tokenizer
+from harness.load.arrivals import Arrivals
 from loadgen_harness.backend import ProvisionalEnd
 
 _LONG_TEXT = 2000
@@ -38,6 +40,7 @@ class StreamState:
     """The reply as the load source got it, if that was before the end of its stream."""
     delay_s: float = 0.0
     """How long the stream had gone on past the reply's last token."""
+    arrivals: Arrivals = field(default_factory=Arrivals)
 
     def add(self, chunk: Chunk, now: float) -> None:
         self.token_ids += chunk.token_ids
@@ -46,13 +49,27 @@ class StreamState:
         self.reasoning += chunk.reasoning
         self.endpoint = chunk.endpoint or self.endpoint
         self.sent_at = chunk.sent_at or self.sent_at
-        if self.first_token_at is None and (self.token_ids or self.text or self.reasoning):
-            self.first_token_at = chunk.received_at or now
+        self.arrivals.add(chunk, now)
+        if self.first_token_at is None and self.arrivals.times:
+            self.first_token_at = self.arrivals.times[0]
         self.provisional_end, self.delay_s = chunk.provisional_end, chunk.delay_s
         if chunk.finish_reason:
             self.has_tool_calls = chunk.has_tool_calls
             self.done_at, self.finish_reason = chunk.received_at or now, chunk.finish_reason
             self.usage, self.drafts = chunk.usage, chunk.drafts
+
+    def chunks(self) -> tuple[Sequence[float], Sequence[int]]:
+        """Return the time and the token count of each chunk of a finalized reply.
+
+        The first time is `first_token_at`, and the counts add up to `output_tokens`.
+        """
+        assert self.done_at is not None
+        is_shown = self.reasoning or _END_OF_THOUGHT in self.text
+        hidden = 0 if is_shown or not self.usage else self.usage.reasoning_tokens or 0
+        stopped = self.finish_reason == "stop"
+        return self.arrivals.chunks(
+            self.output_tokens, self.done_at, stopped=stopped, hidden=hidden
+        )
 
     def fail(self, error: Exception) -> None:
         self.done_at, self.cause = time.monotonic(), error
@@ -104,6 +121,7 @@ class ReplyTokenizer:
         for end in range(max(len(ids) - new_tokens + 1, len(stop)), len(ids) + 1):
             if ids[end - len(stop) : end] == stop:
                 reply.token_ids = (ids[:end] + self._end)[: request.max_new_tokens]
+                reply.arrivals.cut(end, len(reply.token_ids))
                 reply.finish_reason, reply.done_at = "stop", time.monotonic()
                 reply.usage = reply.drafts = None
                 return
@@ -131,9 +149,13 @@ class ReplyTokenizer:
 
     async def _retokenize(self, reply: StreamState, first_ids: list[int]) -> None:
         def work() -> list[int]:
-            thought = self._encode(reply.reasoning)
-            ids = thought + (self._end_of_thought if thought and reply.text else [])
-            return self._starting_with(first_ids, ids + self._encode(reply.text))
+            thought, thought_ends = self._encode_with_ends(reply.reasoning)
+            answer, ends = self._encode_with_ends(reply.text)
+            marker = self._end_of_thought if thought and answer else []
+            if start := len(reply.reasoning):
+                ends = thought_ends + [start + end for end in ends[: len(marker)] + ends]
+            reply.arrivals.token_ends = ends
+            return self._starting_with(first_ids, thought + marker + answer)
 
         is_long = len(reply.text) + len(reply.reasoning) > _LONG_TEXT
         reply.token_ids = await asyncio.to_thread(work) if is_long else work()
@@ -151,6 +173,15 @@ class ReplyTokenizer:
         if self._tokenizer is None or not text:
             return []
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """Return the ids, and where each ends in the text if the tokenizer can tell."""
+        if not (text and self._tokenizer is not None and self._tokenizer.is_fast):
+            return self._encode(text), []
+        encoded = self._tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        return encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
 
     def _decode(self, ids: list[int]) -> str:
         assert self._tokenizer is not None
