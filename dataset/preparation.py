@@ -55,12 +55,12 @@ def build_samples(
         raise ValueError(f"overlong must be one of {OVERLONG_POLICIES}, not {overlong!r}")
     if template_kwargs and tokenizer is not None:
         tokenizer = with_template_kwargs(tokenizer, template_kwargs)
-    encoder, budget = _Encoder(tokenizer), _with_models_context(budget, tokenizer)
+    encoder, budget = RowEncoder(tokenizer), with_models_context(budget, tokenizer)
     too_long: list[tuple[Row, LengthBudget]] = []
     samples, context_needed, longest = [], 0, 0
     for row in tqdm(rows, "Tokenizing", unit="row", delay=2, leave=False, disable=None):
         own = budget.for_row(row.max_new_tokens)
-        with _errors_located_at(row):
+        with errors_located_at(row):
             is_refused = bool(too_long) and overlong == "refuse"
             if (
                 is_refused
@@ -97,7 +97,7 @@ def build_samples(
     return Prepared(samples, skipped, truncated, context_needed, unused)
 
 
-def _with_models_context(budget: LengthBudget, tokenizer: "Tokenizer | None") -> LengthBudget:
+def with_models_context(budget: LengthBudget, tokenizer: "Tokenizer | None") -> LengthBudget:
     """Take the model's context length from its config.json, if the backend did not report it."""
     if budget.model_context_length or budget.context_flag != CONTEXT_FLAG or tokenizer is None:
         return budget
@@ -106,7 +106,7 @@ def _with_models_context(budget: LengthBudget, tokenizer: "Tokenizer | None") ->
     return replace(budget, model_context_length=most) if is_credible else budget
 
 
-class _Encoder:
+class RowEncoder:
     def __init__(self, tokenizer: "Tokenizer | None") -> None:
         self._tokenizer = tokenizer
         self._has_checked_ids = False
@@ -126,7 +126,7 @@ class _Encoder:
         if isinstance(prompt, SyntheticPrompt):
             if prompt.tokens > limit:
                 return None
-            ids, text = self._synthetic_writer.write(prompt)
+            ids, text = self.synthetic_writer.write(prompt)
             return ids, as_messages(text) if text else None
         if isinstance(prompt, tuple):
             if tokenizer is not None and row.text_of_ids and not self._has_checked_ids:
@@ -151,7 +151,7 @@ class _Encoder:
         return replace(row, prompt=prompt)
 
     @cached_property
-    def _synthetic_writer(self) -> SyntheticWriter:
+    def synthetic_writer(self) -> SyntheticWriter:
         return SyntheticWriter(self._require_tokenizer("to make a prompt of a given length"))
 
     def _require_tokenizer(self, purpose: str) -> Tokenizer:
@@ -161,7 +161,7 @@ class _Encoder:
 
 
 @contextmanager
-def _errors_located_at(row: Row) -> Iterator[None]:
+def errors_located_at(row: Row) -> Iterator[None]:
     try:
         yield
     except DatasetError as error:

@@ -38,15 +38,15 @@ class SyntheticWriter:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._words = _one_token_words(tokenizer)
-        self._ids = list(self._words)
+        self.ids = list(self._words)
         # The first word has no space in front of it, so it is counted with the template.
         self._lead = "Continue:"
         bare = encode_prompt(self._lead, tokenizer)
-        probe = self._ids[:64]
-        filled = encode_prompt(self._text(probe), tokenizer)
+        probe = self.ids[:64]
+        filled = encode_prompt(self.text(probe), tokenizer)
         cut = next((at for at, id_ in enumerate(bare) if filled[at : at + 1] != (id_,)), len(bare))
-        self._opening, self._closing = bare[:cut], bare[cut:]
-        if len(probe) < 2 or filled != (*self._opening, *probe, *self._closing):
+        self.opening, self.closing = bare[:cut], bare[cut:]
+        if len(probe) < 2 or filled != (*self.opening, *probe, *self.closing):
             raise DatasetError(
                 f"`{tokenizer.name_or_path}` has no words that are one token each, to make a "
                 "prompt of an exact length from; use a data set of text"
@@ -57,14 +57,14 @@ class SyntheticWriter:
         ids: list[int] = []
         size = min(prompt.block_tokens or MOONCAKE_BLOCK, prompt.tokens)
         for block in prompt.blocks[: prompt.tokens // size + 1]:
-            ids += random.Random(f"block {block}").choices(self._ids, k=size)
-        ids += random.Random(prompt.seed).choices(self._ids, k=max(prompt.tokens - len(ids), 0))
-        words = ids[len(self._opening) : max(prompt.tokens - len(self._closing), 0)]
+            ids += random.Random(f"block {block}").choices(self.ids, k=size)
+        ids += random.Random(prompt.seed).choices(self.ids, k=max(prompt.tokens - len(ids), 0))
+        words = ids[len(self.opening) : max(prompt.tokens - len(self.closing), 0)]
         if not words:
             return tuple(ids[: prompt.tokens]), None
-        return (*self._opening, *words, *self._closing), self._text(words)
+        return (*self.opening, *words, *self.closing), self.text(words)
 
-    def _text(self, ids: list[int]) -> str:
+    def text(self, ids: list[int]) -> str:
         return self._lead + "".join(map(self._words.__getitem__, ids))
 
 

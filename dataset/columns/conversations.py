@@ -15,7 +15,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("observation", "function_call"), "tool"),
 }
 _CONTENTS = ("content", "value", "parts", "text")
-_LOGS = ("conversations", "conversation")
+LOGS = ("conversations", "conversation")
 """Columns of which only the first exchange is sent, as vLLM and SGLang do."""
 _EXCHANGE = {
     "system": ("system",),
@@ -31,10 +31,10 @@ class NoQuestion(Exception):
 def read_conversation(columns: RecordColumns, column: str) -> tuple[list[Message], str | None]:
     """Return the messages to send, and any recorded reply."""
     messages = read_messages(columns, column)
-    if fold(column) in _LOGS:
-        columns.has_later_turns = sum(map(_is_question, messages)) > 1
+    if fold(column) in LOGS:
+        columns.has_later_turns = sum(map(is_question, messages)) > 1
         messages = _first_exchange(messages)
-    if not any(map(_is_question, messages)):
+    if not any(map(is_question, messages)):
         columns.fail(f"`{column}` has no text from the user; add it or remove the row")
     if messages[-1]["role"] == "assistant":
         return messages[:-1], columns.as_text(messages[-1]["content"], column)
@@ -46,7 +46,7 @@ def read_messages(columns: RecordColumns, column: str) -> list[Message]:
     if isinstance(turns, list) and all(map(is_conversation, turns)) and turns:  # BFCL
         turns, columns.has_later_turns = turns[0], len(turns) > 1
     if isinstance(turns, list):
-        turns = list(_with_roles(turns, alternates=fold(column) in _LOGS))
+        turns = list(_with_roles(turns, alternates=fold(column) in LOGS))
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         columns.fail(f'`{column}` must be a list of {{"role": ..., "content": ...}} objects')
     messages = [_message(columns.inner(turn)) for turn in turns]
@@ -91,7 +91,7 @@ def _with_roles(turns: list[Any], *, alternates: bool) -> Iterator[Any]:
 
 
 def _first_exchange(messages: list[Message]) -> list[Message]:
-    first = next((at for at, message in enumerate(messages) if _is_question(message)), None)
+    first = next((at for at, message in enumerate(messages) if is_question(message)), None)
     if first is None:
         raise NoQuestion
     system = [turn for turn in messages[:first] if turn["role"] == "system" and turn["content"]]
@@ -99,7 +99,7 @@ def _first_exchange(messages: list[Message]) -> list[Message]:
     return [*system, messages[first], *reply]
 
 
-def _is_question(message: Message) -> bool:
+def is_question(message: Message) -> bool:
     return bool(message["role"] == "user" and message["content"].strip())
 
 

@@ -65,7 +65,7 @@ def iter_rows(
     if limit is not None and limit < 1:
         raise DatasetError(f"the number of samples must be 1 or more, not {limit}")
     usage = ColumnUsage(is_prompt_chosen=bool(prompt_column))
-    reader = _Reader(
+    reader = RowReader(
         _listed(prompt_column), _listed(reference_column), prompt_format, chat_template, usage
     )
     rows = islice(reader.rows(path, whole=limit is None or limit > limits.ROWS), limit)
@@ -100,7 +100,7 @@ def _listed(columns: Names) -> Sequence[str]:
 
 
 @dataclass(slots=True)
-class _Reader:
+class RowReader:
     prompt_columns: Sequence[str]
     reference_columns: Sequence[str]
     prompt_format: str | None
@@ -118,24 +118,28 @@ class _Reader:
             columns = RecordColumns(record, path, line, row=number if line == previous else None)
             previous = line
             try:
-                row = self._row(columns)
+                row = self.row(columns)
             except NoQuestion:
                 note = "skipped, because the conversation has no user message"
-                self._note(line, note, "skipped_rows")
+                self.note(line, note, "skipped_rows")
                 continue
             if isinstance(row.prompt, SyntheticPrompt):
                 row = replace(row, prompt=replace(row.prompt, seed=f"trace {number}"))
-            self._first = self._first or columns
-            if columns.is_all_text:
-                self._note_spreadsheet_leftovers(columns)
-            is_scored = row.reference is not None or self._is_ambiguous
-            self.usage.add(columns, _sent_text(row, columns), has_reference=is_scored)
+            self.accept(columns, row)
             yield row
+
+    def accept(self, columns: RecordColumns, row: Row) -> None:
+        """Record which columns a row has used, for the warnings of `finish`."""
+        self._first = self._first or columns
+        if columns.is_all_text:
+            self._note_spreadsheet_leftovers(columns)
+        is_scored = row.reference is not None or self._is_ambiguous
+        self.usage.add(columns, _sent_text(row, columns), has_reference=is_scored)
 
     def with_block_size(self, rows: list[Row]) -> Iterator[Row]:
         size = block_size(list(filter(None, map(_unsized, rows))))
         if size is None:
-            self._note(rows[0].line, _NO_BLOCK_SIZE, "block_size")
+            self.note(rows[0].line, _NO_BLOCK_SIZE, "block_size")
         self.block_note = f". A hash id stands for {size or MOONCAKE_BLOCK:,} tokens"
         for row in rows:
             prompt = _unsized(row)
@@ -155,7 +159,7 @@ class _Reader:
         if unused := self.usage.warning():
             warn(Finding("unused_column", f"{path}: {unused}"))
 
-    def _note(self, line: int, note: str, code: Code = "unused_column") -> None:
+    def note(self, line: int, note: str, code: Code = "unused_column") -> None:
         self._notes.setdefault((code, note), []).append(line)
 
     def _note_spreadsheet_leftovers(self, columns: RecordColumns) -> None:
@@ -163,13 +167,13 @@ class _Reader:
             typed = str(columns.record.get(column)).strip()
             if typed in _CELL_ERRORS:
                 note = f"`{column}` is a spreadsheet's error, and is used as text; fix the cell"
-                self._note(columns.line, note, "suspect_row")
+                self.note(columns.line, note, "suspect_row")
             elif role == "prompt" and fold(typed).rstrip(":") in ("total", "totals", "grandtotal"):
                 note = f"{typed!r} is sent as a prompt; if this is a row of totals, remove it"
-                self._note(columns.line, note, "suspect_row")
+                self.note(columns.line, note, "suspect_row")
 
-    def _row(self, columns: RecordColumns) -> Row:
-        column = self._prompt_column(columns)
+    def row(self, columns: RecordColumns) -> Row:
+        column = self.prompt_column(columns)
         if column and unwrap_first_turn(columns, column):
             column = usual_prompt_column(columns)
         if column:
@@ -195,7 +199,7 @@ class _Reader:
         if column is None or not (references := read_references(columns, column, prompt_column)):
             return row
         if columns.is_all_text and references[0].lstrip().startswith(("['", '["')):
-            self._note(columns.line, _LIST_AS_TEXT.format(column=column))
+            self.note(columns.line, _LIST_AS_TEXT.format(column=column))
         several = {"references": references} if len(references) > 1 else {}
         return replace(row, reference=references[0], extra=several)
 
@@ -245,12 +249,12 @@ class _Reader:
             if task.instruction:
                 missing = ", ".join(f"`{name}`" for name in options) or "an instruction"
                 note = _SENT_AS_TYPED.format(column=column, missing=missing, task=task.name)
-                self._note(columns.line, note)
+                self.note(columns.line, note)
             return row
         closing = task.instruction and f"\n\n{task.instruction}"
         return replace(row, prompt=with_context(columns, column, text) + closing, closing=closing)
 
-    def _prompt_column(self, columns: RecordColumns) -> str | None:
+    def prompt_column(self, columns: RecordColumns) -> str | None:
         if not self.prompt_columns:
             return usual_prompt_column(columns)
         wanted = "` or `".join(self.prompt_columns)
@@ -271,7 +275,7 @@ class _Reader:
         if not self.prompt_columns and fold(prompt_column) not in map(fold, names.OWN_PROMPTS):
             columns.fail(ambiguity)
         self._is_ambiguous = True  # The note names the columns, so no other warning should.
-        self._note(columns.line, f"is not scored, as it {ambiguity}")
+        self.note(columns.line, f"is not scored, as it {ambiguity}")
         return None
 
 

@@ -1,6 +1,6 @@
 """Read a trace's rows, which give lengths in place of text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dataset import names
 from dataset.columns.prompts import named_column, output_limit
@@ -33,11 +33,14 @@ def trace_row(columns: RecordColumns) -> Row | None:
 
 
 def block_size(prompts: Sequence[SyntheticPrompt]) -> int | None:
-    """Find the tokens for each hash id that give every prompt its number of ids.
+    return fitting_block_size({(prompt.tokens, len(prompt.blocks)) for prompt in prompts})
+
+
+def fitting_block_size(counts: Collection[tuple[int, int]]) -> int | None:
+    """Find the tokens for each hash id that suit every prompt's (tokens, number of ids).
 
     Mooncake gives a last, partial block an id too. WEKA's traces do not.
     """
-    counts = {(prompt.tokens, len(prompt.blocks)) for prompt in prompts}
     with_partial = range(
         max(-(-tokens // ids) for tokens, ids in counts),
         min(((tokens - 1) // (ids - 1) for tokens, ids in counts if ids > 1), default=2**24) + 1,
