@@ -1,1 +1,6 @@
 """The workloads of `bench`: synthetic prompts, conversations and timed traces."""
+
+from dataset.workloads.source import read_workload
+from dataset.workloads.types import Conversations, LiveReply, Turn, TurnPrompt, WorkloadSource
+
+__all__ = ["Conversations", "LiveReply", "Turn", "TurnPrompt", "WorkloadSource", "read_workload"]

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from dataset.tokenize.budget import LengthBudget
+from dataset.tokenize.tokenizer import Tokenizer
 from dataset.types import Message
+from loadgen_harness.findings import Finding
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +35,9 @@ class TurnPrompt:
     tools: list[dict[str, Any]] | None = None
     blocks: Sequence[tuple[int, int]] = ()
     """The prompt in blocks: a hash of all its tokens up to each block's end, and their number."""
+    reused_tokens: int = 0
+    """In a live history, the leading tokens that an earlier turn's prompt and reply left in the
+    cache. The ideal cache holds these, or those that `blocks` give, whichever are more."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +62,14 @@ class Conversations(Protocol):
     def is_live(self) -> bool:
         """Whether a turn's prompt holds the backend's replies, so that it cannot be made ahead."""
 
+    @property
+    def findings(self) -> Sequence[Finding]:
+        """The warnings that needed the tokenizer or the budget."""
+
+    @property
+    def summary(self) -> str:
+        """A line for the terminal."""
+
     def turns(self, conversation: int) -> Sequence[Turn]: ...
 
     def prompt(self, conversation: int, turn: int, replies: Mapping[int, LiveReply]) -> TurnPrompt:
@@ -63,3 +77,33 @@ class Conversations(Protocol):
 
         Raise `DatasetError` if a live history has outgrown the length budget.
         """
+
+
+class WorkloadSource(Protocol):
+    """A workload that has been read and validated, and not yet tokenized."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kind(self) -> str:
+        """Such as "synthetic", "prompts", "conversations" or "Mooncake trace"."""
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether each conversation's first turn has an `at_s`."""
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+    @property
+    def findings(self) -> Sequence[Finding]: ...
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that defines the workload, as JSON values."""
+
+    def open(
+        self, tokenizer: "Tokenizer | None", budget: LengthBudget, *, with_messages: bool
+    ) -> Conversations:
+        """Check the length budget, whose output length is for turns without their own."""
