@@ -1,8 +1,12 @@
 """Statistics that a backend reports for a whole run."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
+
+from loadgen_harness.telemetry import ServerMetric
+
+ServerSample = Mapping[ServerMetric, float]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +28,9 @@ class ServerSpeculation:
 class BackendStats:
     speculation: ServerSpeculation | None = None
     cached_tokens: int = 0
+    """The prompt tokens that the servers' metrics count as prefix cache hits, of all clients."""
+    queried_tokens: int | None = None
+    """Those that they count as looked up. None if they have no count that covers the run."""
     workers: int = 0
     workers_cpu_s: float = 0.0
     workers_rss_mib: float = 0.0
@@ -40,3 +47,9 @@ class Metered(Protocol):
 
     async def end_run(self) -> BackendStats:
         """Return the statistics since `begin_run`."""
+
+
+@runtime_checkable
+class Sampled(Protocol):
+    def samplers(self) -> Mapping[str, Callable[[], Awaitable[ServerSample]]]:
+        """Return, by URL, a function that reads a server's metrics or raises `BackendError`."""

@@ -8,6 +8,11 @@ from typing import Any, Protocol, runtime_checkable
 from loadgen_harness.backend import Request, RequestError
 from loadgen_harness.findings import Finding
 
+UNSALTED = (
+    "prompts can hit what an earlier pass or run left in the prefix cache, and the hit rate can "
+    "exceed the ideal one"
+)
+"""What it means for a run that measures the prefix cache, if the server takes no `cache_salt`."""
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "temperature": (),
     "top_p": (1,),
@@ -68,6 +73,14 @@ class RefusedField:
         return f"{refused} at {self.route}, so {self.side_effect or 'it is left out'}"
 
 
+class _RefusedSharedSalt(RefusedField):
+    """A refused `cache_salt`, in a run that measures the prefix cache."""
+
+    @property
+    def side_effect(self) -> str:
+        return UNSALTED
+
+
 @runtime_checkable
 class Adaptive(Protocol):
     async def adapt(self, request: Request, error: RequestError) -> RefusedField | None:
@@ -75,9 +88,9 @@ class Adaptive(Protocol):
 
 
 class FieldFilter:
-    def __init__(self, extra_body: Mapping[str, object]) -> None:
+    def __init__(self, extra_body: Mapping[str, object], *, prefix_cache: bool = False) -> None:
         """The fields of `extra_body` are the user's own, and are never given up."""
-        self._extra_body = extra_body
+        self._extra_body, self._prefix_cache = extra_body, prefix_cache
         self._refused: list[RefusedField] = []
 
     def apply(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +113,9 @@ class FieldFilter:
         known = {*_OPTIONAL, "max_tokens"} & body.keys()
         name = next((word for word in words if word in known or word in self._extra_body), None)
         if field is None and name and name not in self._extra_body:
-            if name != "max_tokens":
+            if name == "cache_salt" and self._prefix_cache:
+                field = _RefusedSharedSalt(name=name, route=route, value=body[name])
+            elif name != "max_tokens":
                 field = RefusedField(name=name, route=route, value=body[name])
             elif "messages" in body and not _TOO_LONG.search(refusal):
                 renamed = "max_completion_tokens"

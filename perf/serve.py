@@ -16,13 +16,10 @@ def main() -> None:
     parser.add_argument("--samples", type=whole(1), default=96)
     parser.add_argument("--rounds", type=whole(1), default=3)
     parser.add_argument("--threads", type=whole(1), default=host.usable_cores())
-    parser.add_argument("--every-token", action="store_true", help="also with an event a step")
     args, flags = parser.parse_known_args()
     threads = f"--threads={args.threads}"
     with Served(threads) as server:  # It takes no CPU while it is idle.
         ways = {"local backend": [threads], "run --url": [f"--url={server.url}"]}
-        if args.every_token:
-            ways["an event a step"] = [*ways["run --url"], '--extra-body={"stream_interval": 1}']
         rates: dict[str, list[float]] = {name: [] for name in ways}
         work = set()
         for turn in range(args.rounds):

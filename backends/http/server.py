@@ -4,11 +4,12 @@ import asyncio
 import math
 import resource
 import time
-from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from copy import deepcopy
 from dataclasses import asdict, replace
+from functools import partial
 from typing import NoReturn
 
 import msgspec
@@ -21,7 +22,7 @@ from backends.http.dialects.openai import EndpointInfo, Json, Route
 from backends.http.endpoint import Endpoint, Unreachable
 from backends.http.streamer import StreamRequest, reconnect
 from backends.http.worker_pool import WorkerPool
-from backends.metering import BackendStats
+from backends.metering import BackendStats, ServerSample
 from backends.refusals import FieldFilter, RefusedField
 from loadgen_harness.backend import (
     BackendError,
@@ -43,6 +44,12 @@ _IDLE_CHECK_S = 5.0
 _SILENT_CHECK_S = 8.0
 """A server that has closed its port may finish its open requests, with no pause this long."""
 _COOLDOWN_S = 5.0
+_MOST_SESSIONS = 100_000
+"""How many conversations keep their endpoint. The one that has been silent longest loses it."""
+_LATE_COUNTER_WAITS_S = (0.05, 0.2, 0.75, 2.0, 3.0)
+_SAMPLE_TIMEOUT_S = 5.0
+
+_Metrics = Mapping[str, Sequence[float]]
 
 
 class ServerBackend:
@@ -61,7 +68,8 @@ class ServerBackend:
 
         `declared_steps` is the user's word for the speculative steps of a server that is silent.
         """
-        self._declared_steps, self._fields = declared_steps, FieldFilter(options.extra_body)
+        self._declared_steps = declared_steps
+        self._fields = FieldFilter(options.extra_body, prefix_cache=options.prefix_cache)
         self._options, self._name = options, dialect
         self._workers, self._ready_timeout_s = workers, ready_timeout_s
         self._hold_s, self._say = hold_s, say
@@ -78,7 +86,10 @@ class ServerBackend:
         self._cooldown_until: dict[int, float] = {}
         self._turn = 0
         self._pool: WorkerPool | None = None
-        self._metrics_at_start: Mapping[str, Sequence[float]] | None = None
+        self._endpoint_of_session: OrderedDict[str, int] = OrderedDict()
+        self._metrics_at_start: _Metrics | None = None
+        self._prompt_tokens_due = -math.inf
+        """The least that the servers' count of prompt tokens is, once it includes every reply."""
 
     async def start(self) -> BackendInfo:
         name, cards = await self._discover()
@@ -93,16 +104,18 @@ class ServerBackend:
             [each.address for each in self._endpoints], most_streams, self._workers
         )
         await self._pool.start()
+        if options.prefix_cache:  # So that `begin_run` can tell when the warm-up has been counted.
+            await self._take_baseline()
         return self._describe(name, facts, most_streams)
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         assert self._pool is not None
         path, body, read = self._route(request)
         payload = msgspec.json.encode(_merged(body, self._options.extra_body))
-        index, member = self._least_loaded(), self._pool.choose()
-        call = StreamRequest(
-            index, path, payload, read, 0.0 if request.stop_sequence else self._hold_s
-        )
+        index, member = self._endpoint_for(request.session), self._pool.choose()
+        hold_s = 0.0 if request.stop_sequence else self._hold_s
+        headers = {"x-session-id": request.session} if request.session else None
+        call = StreamRequest(index, path, payload, read, hold_s, headers)
         self._in_flight[index] += 1
         member.in_flight += 1
         self._active_at[index] = time.monotonic()
@@ -113,6 +126,7 @@ class ServerBackend:
                     self._active_at[index] = time.monotonic()
                     if chunk.finish_reason:
                         self._cooldown_until.pop(index, None)
+                        self._prompt_tokens_due += (chunk.usage and chunk.usage.input_tokens) or 0
                     yield chunk
         except RequestError as error:
             if error.retry_after_s is not None:  # The fault is not the request's own.
@@ -163,20 +177,41 @@ class ServerBackend:
     async def begin_run(self) -> None:
         assert self._pool is not None
         await asyncio.gather(*map(self._dialect.flush, map(self._patient, self._endpoints)))
-        self._metrics_at_start = await self._metrics()
+        await self._take_baseline()
         self._pool.begin_run()
 
     async def end_run(self) -> BackendStats:
         assert self._pool is not None
         stats = self._pool.stats()
-        before, after = self._metrics_at_start, await self._metrics()
+        before, (after, is_complete) = self._metrics_at_start, await self._settled_metrics()
         if before is None or after is None:
             return stats
         deltas = {name: sum(values) - sum(before.get(name, ())) for name, values in after.items()}
+
+        def counted(name: str) -> int:
+            return max(round(deltas.get(f"{self._dialect.metrics_prefix}{name}", 0)), 0)
+
+        # SGLang looks up every prompt token, and vLLM none while its cache is off.
+        queried = counted("prefix_cache_queries_total") or counted("prompt_tokens_total")
         return replace(
             stats,
             speculation=self._dialect.speculation(deltas, after),
-            cached_tokens=max(round(deltas.get(self._dialect.cache_hit_counter or "", 0)), 0),
+            cached_tokens=counted(self._dialect.cache_hit_counter),
+            queried_tokens=queried if queried and is_complete else None,
+        )
+
+    def samplers(self) -> Mapping[str, Callable[[], Awaitable[ServerSample]]]:
+        endpoints = self._endpoints if self._dialect.metrics_remedy else ()
+        return {each.address.url: partial(self._sample, each) for each in endpoints}
+
+    async def _sample(self, endpoint: Endpoint) -> ServerSample:
+        page = await endpoint.fetch("/metrics", timeout_s=_SAMPLE_TIMEOUT_S)
+        found = self._dialect.sample(page.text) if page.status == 200 else {}
+        if sample := {name: value for name, value in found.items() if value is not None}:
+            return sample
+        raise BackendError(
+            f"{endpoint.address.url} gives no metrics at {page.path} (HTTP {page.status}). "
+            f"{self._dialect.metrics_remedy}"
         )
 
     async def close(self) -> None:
@@ -229,6 +264,8 @@ class ServerBackend:
         if options.extra_body:
             deviations.append(f"--extra-body sets {', '.join(options.extra_body)}")
         warnings = [text for each in facts for text in each.warnings]
+        if options.prefix_cache:
+            warnings += [text for each in facts for text in dialect.cache_warnings(each)]
         declared = self._declared_steps
         told = sorted(
             {each.speculative_steps for each in facts if each.speculative_steps is not None}
@@ -273,6 +310,16 @@ class ServerBackend:
             },
         )
 
+    def _endpoint_for(self, session: str | None) -> int:
+        """Pick an endpoint for a conversation's first turn, and the same one for its others."""
+        if session is None or len(self._endpoints) == 1:
+            return self._least_loaded()
+        pinned = self._endpoint_of_session
+        index = pinned[session] = pinned.pop(session) if session in pinned else self._least_loaded()
+        if len(pinned) > _MOST_SESSIONS:
+            pinned.popitem(last=False)
+        return index
+
     def _least_loaded(self) -> int:
         """Pick the endpoint with the fewest requests in flight.
 
@@ -291,9 +338,32 @@ class ServerBackend:
         self._turn = index + 1
         return index
 
-    async def _metrics(self) -> Mapping[str, Sequence[float]] | None:
+    async def _take_baseline(self) -> None:
+        self._metrics_at_start, _ = await self._settled_metrics()
+        if self._metrics_at_start is not None:
+            self._prompt_tokens_due = sum(self._prompt_token_counts(self._metrics_at_start))
+
+    def _prompt_token_counts(self, metrics: _Metrics) -> Sequence[float]:
+        return metrics.get(f"{self._dialect.metrics_prefix}prompt_tokens_total", ())
+
+    async def _settled_metrics(self) -> tuple[_Metrics | None, bool]:
+        """Scrape, and tell whether the counters include every reply that has ended.
+
+        A server may count a request after it has replied, so a run that measures the prefix cache
+        waits for that. Behind a load balancer, the counters may be those of one server of many.
+        """
+        waits_s = iter(_LATE_COUNTER_WAITS_S if self._options.prefix_cache else ())
+        while (metrics := await self._metrics()) is not None:
+            counts = self._prompt_token_counts(metrics)
+            is_complete = sum(counts) >= self._prompt_tokens_due
+            if is_complete or not counts or (wait_s := next(waits_s, None)) is None:
+                return metrics, is_complete
+            await asyncio.sleep(wait_s)
+        return None, False
+
+    async def _metrics(self) -> _Metrics | None:
         """Scrape all endpoints. None if one fails, since a delta would then be a lifetime total."""
-        if not self._dialect.has_metrics:
+        if not self._dialect.metrics_prefix:
             return None
         fetches = (each.fetch("/metrics") for each in self._endpoints)
         values: dict[str, list[float]] = defaultdict(list)

@@ -1,14 +1,19 @@
 """llama.cpp's llama-server. Its own /completion is the one route that streams token ids."""
 
+from collections.abc import Mapping
+
+from backends.http.counters import read_gauge
 from backends.http.dialects.openai import EndpointInfo, Json, OpenAi, Route, whole
 from backends.http.endpoint import Endpoint
 from backends.http.events import read_llamacpp
 from loadgen_harness.backend import Request
+from loadgen_harness.telemetry import ServerMetric
 
 
 class LlamaCpp(OpenAi):
     owner = "llamacpp"
     context_flag = "context per slot (-c / -np)"
+    metrics_remedy = "Start it with --metrics"
 
     @classmethod
     def matches_model(cls, name: str, card: Json) -> bool:
@@ -37,8 +42,17 @@ class LlamaCpp(OpenAi):
         return Route("/completion", body | self.sampling(request), read_llamacpp)
 
     def sampling(self, request: Request) -> Json:
-        own = {"cache_prompt": False, "ignore_eos": request.ignore_eos, "dry_multiplier": 0.0}
-        return plain_sampling(request) | own
+        return plain_sampling(request) | {
+            "cache_prompt": request.cache_salt is not None,
+            "ignore_eos": request.ignore_eos,
+            "dry_multiplier": 0.0,
+        }
+
+    def sample(self, page: str) -> Mapping[ServerMetric, float | None]:
+        return {
+            "running": read_gauge(page, "llamacpp:requests_processing"),
+            "waiting": read_gauge(page, "llamacpp:requests_deferred"),
+        }
 
 
 def plain_sampling(request: Request) -> Json:

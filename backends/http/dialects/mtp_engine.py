@@ -8,31 +8,26 @@ from backends.http.dialects.openai import EndpointInfo, Json
 from backends.http.dialects.vllm import Vllm
 from backends.http.endpoint import Endpoint
 from backends.metering import ServerSpeculation
-from loadgen_harness.backend import DraftSetup, Request
+from loadgen_harness.backend import DraftSetup
 from loadgen_harness.findings import Finding
-
-_STREAM_INTERVAL = 16
-"""No metric times the tokens between a reply's first and last, so the local backend batches them
-too: on a shared machine, each event takes a core from the kernels."""
 
 
 class MtpEngine(Vllm):
     owner = "loadgen-harness"
     context_flag = "--context-length"
     metrics_prefix = "mtp_engine:"
+    metrics_remedy = "Check that nothing in front of it blocks that route"
 
     async def inspect(self, endpoint: Endpoint, card: Json) -> EndpointInfo:
         info = (await endpoint.fetch("/server_info")).json()
+        engine = info.get("engine", {})
         return replace(
             await super().inspect(endpoint, card),
             version=info.get("version"),
-            settings=info.get("engine", {}),
+            settings=engine,
+            cache_remedy=None if engine.get("prefix_cache") else "Start it with --prefix-cache",
             deviations=[Finding("speculation", text) for text in info.get("deviations", ())],
         )
-
-    def sampling(self, request: Request) -> Json:
-        interval = 1 if request.stop_sequence else _STREAM_INTERVAL
-        return super().sampling(request) | {"stream_interval": interval}
 
     def speculation(
         self, deltas: Counters, latest: Mapping[str, Sequence[float]]

@@ -1,6 +1,9 @@
 """Ollama, by its own API: only there can truncation and the default penalty be switched off."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 
 from backends.http.dialects.llamacpp import plain_sampling
 from backends.http.dialects.openai import EndpointInfo, Json, OpenAi, Route, whole
@@ -41,15 +44,27 @@ class Ollama(OpenAi):
         return EndpointInfo(
             context_length=whole(ours.get("context_length")),
             version=(await endpoint.fetch("/api/version")).json().get("version"),
-            deviations=[Finding("prefix_cache", _CACHE)],
+            deviations=[] if self._options.prefix_cache else [Finding("prefix_cache", _CACHE)],
         )
 
     def route(self, request: Request) -> Route:
         options = plain_sampling(request) | {"num_predict": request.max_new_tokens}
-        body = {"model": self.model, "options": options, "truncate": False, "shift": False}
+        body: Json = {"model": self.model, "options": options, "truncate": False, "shift": False}
         if request.messages is not None:
-            return Route("/api/chat", body | {"messages": request.messages}, read_ollama)
+            body["messages"] = list(map(_with_parsed_arguments, request.messages))
+            tools = {"tools": request.tools} if request.tools else {}
+            return Route("/api/chat", body | tools, read_ollama)
         return Route("/api/generate", body | {"prompt": request.text, "raw": True}, read_ollama)
+
+
+def _with_parsed_arguments(message: Mapping[str, object]) -> Mapping[str, object]:
+    """Give a message's tool calls their arguments as an object. OpenAI's API has JSON text."""
+    if not isinstance(calls := deepcopy(message.get("tool_calls")), list):
+        return message
+    for call in calls:
+        with suppress(LookupError, TypeError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return {**message, "tool_calls": calls}
 
 
 DIALECT = Ollama

@@ -10,7 +10,9 @@ from backends.http.counters import Counters
 from backends.http.endpoint import Endpoint, Unreachable
 from backends.http.events import EventReader, read_openai
 from backends.metering import ServerSpeculation
+from backends.refusals import UNSALTED
 from loadgen_harness.backend import BackendOptions, DraftSetup, PromptForm, Request
+from loadgen_harness.telemetry import ServerMetric
 
 Json = dict[str, Any]
 
@@ -33,6 +35,8 @@ class EndpointInfo:
     speculative_steps: int | None = None
     """None if it does not say whether it speculates."""
     draft_setup: DraftSetup | None = None
+    cache_remedy: str | None = None
+    """How to switch its prefix cache on, if it says that the cache is off."""
     version: str | None = None
     model_source: str | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
@@ -44,17 +48,20 @@ class OpenAi:
     owner: ClassVar[str]
     """The `owned_by` in /v1/models that identifies the server. A subclass does not inherit it."""
     context_flag: ClassVar[str] = "context length"
-    has_metrics: ClassVar[bool] = False
-    """Whether /metrics is in Prometheus's format."""
-    cache_hit_counter: ClassVar[str | None] = None
-    """The metric that counts prompt tokens served from the prefix cache."""
+    metrics_prefix: ClassVar[str | None] = None
+    """What the names in /metrics begin with, if they count a run's tokens as vLLM's do."""
+    metrics_remedy: ClassVar[str | None] = None
+    """How to make the server publish /metrics. None if `sample` can read none."""
+    cache_hit_counter: ClassVar[str] = "prefix_cache_hits_total"
+    """The metric, after the prefix, that counts prompt tokens served from the prefix cache."""
+    takes_cache_salt: ClassVar[bool] = False
     refuses_mid_stream: ClassVar[bool] = False
     """Whether it may refuse a field by breaking a stream, and say why only without streaming."""
     prompt_forms: Sequence[PromptForm] = ("ids", "messages")
 
     def __init__(self, model: str, options: BackendOptions) -> None:
         self.model, self._options = model, options
-        self._salts = map(f"{uuid.uuid4().hex}{{:x}}".format, itertools.count())
+        self._unique_salts = map(f"{uuid.uuid4().hex}{{:x}}".format, itertools.count())
 
     @classmethod
     async def recognizes(cls, endpoint: Endpoint, cards: Sequence[Json]) -> bool:
@@ -77,8 +84,12 @@ class OpenAi:
     def route(self, request: Request) -> Route:
         body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         body |= self.sampling(request)
+        if self.takes_cache_salt:
+            body["cache_salt"] = request.cache_salt or next(self._unique_salts)
         if request.messages is not None:
             chat = {"messages": request.messages, "max_tokens": request.max_new_tokens}
+            if request.tools:  # Servers refuse an empty list.
+                chat["tools"] = request.tools
             if variables := self._options.chat_template_kwargs:
                 chat["chat_template_kwargs"] = dict(variables)
             return Route("/v1/chat/completions", body | chat)
@@ -103,9 +114,17 @@ class OpenAi:
         """Derive statistics from each metric's change over a run, and its final values."""
         return None
 
-    def salt(self) -> str:
-        """Return a unique `cache_salt`, so that the request shares no cached prefix."""
-        return next(self._salts)
+    def sample(self, page: str) -> Mapping[ServerMetric, float | None]:
+        """Pick the figures to record over time from a page of /metrics. None is one it lacks."""
+        return {}
+
+    def cache_warnings(self, facts: EndpointInfo) -> list[str]:
+        """Say what stands in the way of measuring an endpoint's prefix cache."""
+        if facts.cache_remedy:
+            return [
+                f"the server's prefix cache is off, so nothing can hit it. {facts.cache_remedy}"
+            ]
+        return [] if self.takes_cache_salt else [f"the server is sent no cache_salt, so {UNSALTED}"]
 
     async def _accepts_ids(self, endpoint: Endpoint) -> bool:
         page = await endpoint.fetch("/v1/completions", self._trial(), timeout_s=300)

@@ -3,7 +3,13 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from backends.http.counters import Counters, counted_speculation
+from backends.http.counters import (
+    Counters,
+    counted_speculation,
+    keep_lines,
+    read_counter,
+    read_gauge,
+)
 from backends.http.dialects.openai import (
     EndpointInfo,
     Json,
@@ -15,6 +21,7 @@ from backends.http.dialects.openai import (
 from backends.http.endpoint import Endpoint
 from backends.metering import ServerSpeculation
 from loadgen_harness.backend import DraftSetup, Request
+from loadgen_harness.telemetry import ServerMetric
 
 _RECORDED = (
     "tp_size",
@@ -40,13 +47,19 @@ _NO_INFO = (
 class Sglang(OpenAi):
     owner = "sglang"
     context_flag = "--context-length"
-    has_metrics = True
-    cache_hit_counter = "sglang:cached_tokens_total"
+    metrics_prefix = "sglang:"
+    metrics_remedy = "Start it with --enable-metrics"
+    cache_hit_counter = "cached_tokens_total"
+    takes_cache_salt = True
+    _is_adaptive = False
+    """Whether any endpoint varies the tokens that it drafts in a step."""
 
     async def inspect(self, endpoint: Endpoint, card: Json) -> EndpointInfo:
         info = (await endpoint.fetch("/server_info")).json()
         info = info or (await endpoint.fetch("/get_server_info")).json()
         speculates, drafts = bool(info.get("speculative_algorithm")), 0
+        self._is_adaptive |= bool(info.get("speculative_adaptive"))
+        is_uncached = info.get("disable_radix_cache")
         if speculates:
             tree = (whole(info.get("speculative_num_steps")) or 0) * _top_k(info)
             drafts = max(tree, whole(info.get("speculative_num_draft_tokens")) or 0)
@@ -62,6 +75,7 @@ class Sglang(OpenAi):
             min_free_slots=_MIN_FREE_SLOTS,
             speculative_steps=_steps(info) if info else None,
             draft_setup=_draft_setup(info) if speculates else None,
+            cache_remedy="Start it without --disable-radix-cache" if is_uncached else None,
             warnings=[] if info else [_NO_INFO],
             version=info.get("version"),
             model_source=info.get("tokenizer_path") or info.get("model_path"),
@@ -69,10 +83,37 @@ class Sglang(OpenAi):
         )
 
     def sampling(self, request: Request) -> Json:
-        own: Json = {"cache_salt": self.salt(), "return_spec_tokens_details": True}
+        own: Json = {"return_spec_tokens_details": True}
         if request.messages is None:  # A streamed chat refuses it.
             own["return_token_ids"] = True
         return engine_sampling(request, no_top_k=-1) | own
+
+    def sample(self, page: str) -> Mapping[ServerMetric, float | None]:
+        def counted(name: str) -> float:
+            """Read a counter that is left out until it first grows."""
+            return read_counter(page, f"sglang:{name}_total") or 0
+
+        starts = "num_", "token_usage", "spec_", "(?:cached|prompt|generation)_tokens_total"
+        page = keep_lines(page, "sglang:", *starts)
+        if (running := read_gauge(page, "sglang:num_running_reqs")) is None:
+            return {}
+        sample: dict[ServerMetric, float | None] = {
+            "running": running,
+            "waiting": read_gauge(page, "sglang:num_queue_reqs"),
+            "kv_usage": read_gauge(page, "sglang:token_usage", mean=True),
+            "preemptions": counted("num_retracted_requests"),
+            "cached_tokens": counted("cached_tokens"),
+            "queried_tokens": counted("prompt_tokens"),
+        }
+        # A step verifies its drafts and one token more, and yields those accepted and one more.
+        verified = read_gauge(page, "sglang:spec_num_draft_tokens", mean=True)
+        steps = counted("spec_verify_calls")
+        if verified or steps:
+            decoded = counted("generation_tokens") - counted("num_requests")
+            sample["accepted_tokens"] = decoded - steps
+        if verified and not self._is_adaptive:
+            sample["drafted_tokens"] = steps * (verified - 1)
+        return sample
 
     async def flush(self, endpoint: Endpoint) -> None:
         await endpoint.fetch("/flush_cache", {})  # Older versions ignore cache_salt.

@@ -9,12 +9,13 @@ class TrtLlm(OpenAi):
     owner = "tensorrt_llm"
     context_flag = "--max_seq_len"
     refuses_mid_stream = True
+    takes_cache_salt = True
 
     async def inspect(self, endpoint: Endpoint, card: Json) -> EndpointInfo:
         return EndpointInfo(version=(await endpoint.fetch("/version")).json().get("version"))
 
     def sampling(self, request: Request) -> Json:
-        own: Json = {"cache_salt": self.salt()}
+        own: Json = {}
         if request.messages is None:
             own["detokenize"] = False  # It then streams token ids.
         else:  # A chat has no ids, and its count must come with its last token.

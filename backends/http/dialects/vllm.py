@@ -4,7 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from backends.http.counters import Counters, by_position, counted_speculation, parse_metrics
+from backends.http.counters import (
+    Counters,
+    by_position,
+    counted_speculation,
+    find_metric,
+    keep_lines,
+    parse_metrics,
+    read_counter,
+    read_gauge,
+)
 from backends.http.dialects.openai import (
     EndpointInfo,
     Json,
@@ -16,30 +25,48 @@ from backends.http.dialects.openai import (
 from backends.http.endpoint import Endpoint
 from backends.metering import ServerSpeculation
 from loadgen_harness.backend import DraftSetup, Request
+from loadgen_harness.telemetry import ServerMetric
 
 
 class Vllm(OpenAi):
     owner = "vllm"
     context_flag = "--max-model-len"
-    has_metrics = True
     metrics_prefix: ClassVar[str] = "vllm:"
-    cache_hit_counter = "vllm:prefix_cache_hits_total"
+    metrics_remedy = "Start it without --disable-log-stats"
+    takes_cache_salt = True
 
     async def inspect(self, endpoint: Endpoint, card: Json) -> EndpointInfo:
-        metrics = parse_metrics((await endpoint.fetch("/metrics")).text)
-        own = [name for name in metrics if name.startswith(self.metrics_prefix)]
+        page = (await endpoint.fetch("/metrics")).text
+        configs = find_metric(page, "vllm:cache_config_info")
+        is_uncached = any('enable_prefix_caching="False"' in labels for labels, _ in configs)
+        own = [name for name in parse_metrics(page) if name.startswith(self.metrics_prefix)]
         steps = sum("accepted_tokens_per_pos_total/" in name for name in own) if own else None
         return EndpointInfo(
             context_length=whole(card.get("max_model_len")),
             speculative_steps=steps,
             draft_setup=None if steps == 0 else await self._draft_setup(endpoint),
+            cache_remedy="Start it with --enable-prefix-caching" if is_uncached else None,
             version=(await endpoint.fetch("/version")).json().get("version"),
             model_source=card.get("root"),
         )
 
     def sampling(self, request: Request) -> Json:
-        own = {"return_token_ids": True, "cache_salt": self.salt()}
-        return engine_sampling(request, no_top_k=-1) | own
+        return engine_sampling(request, no_top_k=-1) | {"return_token_ids": True}
+
+    def sample(self, page: str) -> Mapping[ServerMetric, float | None]:
+        own = self.metrics_prefix
+        page = keep_lines(page, own, "num_", "kv_cache", "gpu_cache", "prefix_cache", "spec_")
+        usage = f"{own}kv_cache_usage_perc", f"{own}gpu_cache_usage_perc"  # And its older name.
+        return {
+            "running": read_gauge(page, f"{own}num_requests_running"),
+            "waiting": read_gauge(page, f"{own}num_requests_waiting"),
+            "kv_usage": read_gauge(page, *usage, mean=True),
+            "preemptions": read_counter(page, f"{own}num_preemptions_total"),
+            "cached_tokens": read_counter(page, own + self.cache_hit_counter),
+            "queried_tokens": read_counter(page, f"{own}prefix_cache_queries_total"),
+            "drafted_tokens": read_counter(page, f"{own}spec_decode_num_draft_tokens_total"),
+            "accepted_tokens": read_counter(page, f"{own}spec_decode_num_accepted_tokens_total"),
+        }
 
     def speculation(
         self, deltas: Counters, latest: Mapping[str, Sequence[float]]
