@@ -20,6 +20,7 @@ Code = Literal[
     "client_bottleneck", "connection_limit", "lost_requests", "low_concurrency", "ttft_growth",
     "narrow_margin", "imprecise_peak", "no_effect", "late_usage", "revised_count",
     "unused_column", "skipped_rows", "suspect_row", "block_size",
+    "telemetry",
     # Stored by a release that had no codes.
     "unknown",
 ]

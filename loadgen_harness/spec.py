@@ -76,6 +76,18 @@ def _levels(value: Any) -> Any:
     return [int(part) if part.isdecimal() else part for part in parts]
 
 
+def _exporters(value: Any) -> list[str]:
+    """Complete an address, or a list of them, as the URL of a Prometheus page."""
+    urls = []
+    for text in value if isinstance(value, list) else [value]:
+        address = r"(https?://)?((?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d{1,5})?)(/[\w./%:~-]*)?"
+        if not (found := re.fullmatch(address, str(text).strip(), re.ASCII)):
+            raise ValueError("needs an address such as http://node1:9400, with no key or query")
+        path = (found[3] or "").rstrip("/") or "/metrics"
+        urls.append(f"{found[1] or 'http://'}{found[2]}{path}")
+    return urls
+
+
 def _lengths(value: Any) -> Any:
     """Check a length, a uniform range such as 512-1536, or a normal one such as 1024~200."""
     if not (found := re.fullmatch(r"(\d{1,9})(?: *([-~]) *(\d{1,9}))?", str(value).strip())):
@@ -287,6 +299,28 @@ class EngineSpec(Spec):
         """Return the engine's flags that were given."""
         options = {each.name: getattr(self, each.name) for each in fields(EngineSpec)}
         return {name: value for name, value in options.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TelemetrySpec(Spec):
+    GROUP = "telemetry", "What to record over time, in telemetry.json."
+
+    metrics_interval: PositiveOrZero = flag(
+        "SECONDS", "between two readings of a server's /metrics; 0 is none (default: 1)", 1.0
+    )
+    power: Literal["dcgm", "nvml", "rapl"] | None = flag(
+        None, "measure energy: by --dcgm-url, or of this host's NVIDIA GPUs or of its CPUs"
+    )
+    dcgm_url: tuple[str, ...] = flag(
+        "URL", "a DCGM exporter; repeat it for each node", (), parse=_exporters, secret=True
+    )
+    power_gpus: tuple[CountOrZero, ...] = flag(
+        "N,N,...",
+        "the GPUs to count on each node, by nvidia-smi's index (default: all)",
+        (),
+        parse=_levels,
+        repeats=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
