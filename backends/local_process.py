@@ -22,13 +22,14 @@ from loadgen_harness.backend import (
     DraftCounts,
     Request,
     RequestError,
+    Usage,
 )
 from loadgen_harness.findings import Finding
 from mtp_engine import Completion, Engine, EngineConfig, ModelError, SamplingParams
 
 _HOLD_S = 0.25
-"""Tokens between a reply's first and last wait up to this long. No metric times them, and waking
-the harness at every step would take a core from the kernels."""
+"""Tokens between a reply's first and last wait up to this long, since waking the harness at every
+step would take a core from the kernels. Every token is timed here, at the end of its step."""
 
 
 @dataclass(slots=True)
@@ -37,6 +38,8 @@ class _Reply:
     eager: bool
     begun: bool = False
     held: list[int] = field(default_factory=list)
+    arrivals: list[tuple[float, int]] = field(default_factory=list)
+    """For each step that added to `held`: when it ended, and how many tokens it added."""
 
 
 class _Service:
@@ -67,29 +70,38 @@ class _Service:
 
     def _step(self) -> None:
         outgoing = []
-        for update in self._engine.step():
+        updates, now = self._engine.step(), time.monotonic()
+        for update in updates:
             reply = self._replies[update.request_id]
-            reply.held += update.token_ids
+            if update.token_ids:
+                reply.held += update.token_ids
+                reply.arrivals.append((now, len(update.token_ids)))
             if update.completion or reply.eager or not reply.begun:
                 outgoing.append(self._release(reply, update.completion))
             if update.completion:
                 del self._replies[update.request_id], self._request_ids[reply.key]
-        if (now := time.monotonic()) - self._flushed_at > _HOLD_S:
+        if now - self._flushed_at > _HOLD_S:
             self._flushed_at = now
             outgoing += [self._release(reply) for reply in self._replies.values() if reply.held]
         if outgoing:
             self._connection.sendall(wire.encode(outgoing))
 
     def _release(self, reply: _Reply, end: Completion | None = None) -> tuple[int, Chunk]:
-        tokens, reply.held, reply.begun = reply.held, [], True
-        if end is None:
-            return reply.key, Chunk(token_ids=tokens)
         drafts = None
-        if self._engine.speculative_steps:
+        if end and self._engine.speculative_steps:
             drafts = DraftCounts(
                 decode_steps=end.decode_steps, drafted=end.drafted, accepted=end.accepted
             )
-        return reply.key, Chunk(token_ids=tokens, finish_reason=end.finish_reason, drafts=drafts)
+        chunk = Chunk(
+            token_ids=reply.held,
+            arrivals=reply.arrivals,
+            received_at=reply.arrivals[-1][0] if reply.arrivals else None,
+            finish_reason=end.finish_reason if end else None,
+            usage=Usage(cached_tokens=end.cached_tokens) if end else None,
+            drafts=drafts,
+        )
+        reply.held, reply.arrivals, reply.begun = [], [], True
+        return reply.key, chunk
 
 
 def _sampling_params(request: Request) -> SamplingParams:
@@ -102,6 +114,7 @@ def _sampling_params(request: Request) -> SamplingParams:
         seed=request.seed,
         stop_token_ids=request.stop_token_ids,
         ignore_eos=request.ignore_eos,
+        cache_salt=request.cache_salt,
     )
 
 

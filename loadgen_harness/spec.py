@@ -496,6 +496,7 @@ class ServeSpec(EngineSpec):
         "PORT", "0 is any free one (default: 8000)", 8000
     )
     api_key: str | None = flag("KEY", "every route but /health then needs it", secret=True)
+    prefix_cache: bool = switch("reuse the KV cache of requests that begin alike (default: off)")
     enable_return_hidden_states: bool = switch("let requests ask for return_hidden_states")
     max_queue_length: CountOrZero = flag(
         "N", "choices that may wait beyond a full batch; more get HTTP 429 (default: 8192)", 8192

@@ -31,7 +31,14 @@ class Engine:
         drafts = partial(speculation.draft_count, config.speculative_steps, self._runner.cheap_rows)
         self._pool = PagePool(capacity.pages, capacity.page_size)
         assert config.prefill_chunk is not None
-        self._scheduler = Scheduler(self._pool, config.max_batch_size, config.prefill_chunk, drafts)
+        self._scheduler = Scheduler(
+            self._pool,
+            config.max_batch_size,
+            config.prefill_chunk,
+            drafts,
+            prefix_cache=config.prefix_cache,
+            has_head=self._head is not None,
+        )
         self._worker = loaded.worker
         self._request_ids = itertools.count()
         self._ended: list[Update] = []
@@ -75,10 +82,12 @@ class Engine:
     def warm_up(self) -> None:
         """Touch the KV cache that a batch of short requests needs, so that none waits for it.
 
-        On a virtual machine the first touch of that much memory can take seconds.
+        On a virtual machine the first touch of that much memory can take seconds. This empties the
+        prefix cache.
         """
         if self.busy:
             raise RuntimeError("warm_up() would erase the cache of the requests in progress")
+        self._pool.evict_all()
         tokens = self.config.max_batch_size * _WARM_TOKENS
         self._runner.make_resident(-(-tokens // self._runner.capacity.page_size))
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
-from mtp_engine.kv_cache import PagePool
+from mtp_engine.kv_cache import PageKeys, PagePool
 from mtp_engine.sequence import Sequence
 from mtp_engine.types import Stats, Update
 from mtp_engine.work import StepOutput, Work
@@ -17,13 +17,22 @@ class Scheduler:
     oldest always finishes.
 
     A step may be planned before the last one is committed. Steps run in order, so a page can be
-    handed on while a step that still uses it is in flight.
+    handed on while a step that still uses it is in flight. For the same reason a prompt's pages
+    enter the prefix cache as soon as their prefill is planned; a reply's enter when committed.
     """
 
     def __init__(
-        self, pool: PagePool, max_batch_size: int, prefill_chunk: int, drafts: DraftPolicy
+        self,
+        pool: PagePool,
+        max_batch_size: int,
+        prefill_chunk: int,
+        drafts: DraftPolicy,
+        *,
+        prefix_cache: bool = False,
+        has_head: bool = False,
     ) -> None:
         self._pool = pool
+        self._prefix_cache, self._lookahead = prefix_cache, int(has_head)
         self._max_batch_size = max_batch_size
         self._prefill_chunk = prefill_chunk
         self._drafts = drafts
@@ -32,15 +41,27 @@ class Scheduler:
         self._free_seq_slots: list[int] = []
         self._short_of_pages = False
         self.preemptions = 0
+        self._queried = self._cached = self._drafted = self._accepted = 0
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
     @property
     def stats(self) -> Stats:
-        return Stats(len(self._running), len(self._waiting), self._pool.usage, self.preemptions)
+        return Stats(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            cache_usage=self._pool.usage,
+            preemptions=self.preemptions,
+            queried_tokens=self._queried,
+            cached_tokens=self._cached,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted,
+        )
 
     def add(self, sequence: Sequence) -> None:
+        if self._prefix_cache and sequence.cache_salt is not None:
+            sequence.keys = PageKeys(sequence.cache_salt, self._pool.page_size, self._lookahead)
         self._waiting[sequence.request_id] = sequence
 
     def remove(self, request_id: int) -> Sequence | None:
@@ -62,6 +83,7 @@ class Scheduler:
             sequence.unread -= reads
             budget -= reads
             plan.append(self._launch(sequence, reads, 0, cached, cached))
+            self._publish(sequence, cached + reads)
         return plan
 
     def commit(self, plan: list[Work], outcomes: list[StepOutput]) -> list[Update]:
@@ -73,10 +95,13 @@ class Scheduler:
             if work.samples:
                 sequence.in_flight.pop(0)
             update = sequence.commit(outcome)
-            if update.completion:
-                self.remove(work.request_id)
             if update.token_ids:
                 updates.append(update)
+                self._publish(sequence, len(sequence.tokens) - 1)
+                self._drafted += outcome.drafted
+                self._accepted += len(update.token_ids) - 1
+            if update.completion:
+                self.remove(work.request_id)
         return updates
 
     def _prefilling(self) -> Sequence | None:
@@ -89,7 +114,21 @@ class Scheduler:
         if not self._waiting or self._short_of_pages or len(self._running) >= self._max_batch_size:
             return None
         sequence = next(iter(self._waiting.values()))
-        return sequence if self._pool.can_hold(len(sequence.tokens)) else None
+        fits = self._pool.can_hold(len(sequence.tokens), self._cached_pages(sequence))
+        return sequence if fits else None
+
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        """Look a sequence up in the prefix cache. Its last token must be read, for the logits."""
+        if sequence.keys is None or sequence.needs_every_state:
+            return []
+        return self._pool.find(sequence.keys.between(sequence.tokens, 0, len(sequence.tokens) - 1))
+
+    def _publish(self, sequence: Sequence, positions: int) -> None:
+        """Put the whole pages among a sequence's first `positions` in the prefix cache."""
+        if sequence.keys is not None:
+            for key in sequence.keys.between(sequence.tokens, sequence.published, positions):
+                self._pool.publish(sequence.pages[sequence.published], key)
+                sequence.published += 1
 
     def _decode(self, sequence: Sequence, drafts: int) -> Work | None:
         # Steps in flight leave the length uncertain: slots follow the most, drafts the least.
@@ -117,10 +156,16 @@ class Scheduler:
     def _admit(self) -> Sequence | None:
         if sequence := self._admissible():
             self._running[sequence.request_id] = self._waiting.pop(sequence.request_id)
+            self._pool.hold(sequence.pages, self._cached_pages(sequence))
+            sequence.published = len(sequence.pages)
+            cached = sequence.published * self._pool.page_size
             self._pool.grow(sequence.pages, len(sequence.tokens))
-            sequence.start(
-                self._free_seq_slots.pop() if self._free_seq_slots else len(self._running) - 1
-            )
+            if self._prefix_cache and sequence.cached_tokens is None:
+                sequence.cached_tokens = cached
+                self._queried += len(sequence.tokens)
+                self._cached += cached
+            seq_slots = self._free_seq_slots
+            sequence.start(seq_slots.pop() if seq_slots else len(self._running) - 1, cached)
         return sequence
 
     def _launch(self, sequence: Sequence, reads: int, drafts: int, least: int, most: int) -> Work:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mtp_engine.kv_cache import PageKeys
 from mtp_engine.sampling import Sampler
 from mtp_engine.types import Completion, FinishReason, Floats, Logprobs, SamplingParams, Update
 from mtp_engine.work import StepOutput, Track
@@ -24,6 +25,13 @@ class Sequence:
         self.limit = min(len(prompt) + params.max_new_tokens, context_length)
         self.finish_reason: FinishReason | None = "length" if self.limit == len(prompt) else None
         self.pages: list[int] = []
+        self.cache_salt = params.cache_salt
+        self.keys: PageKeys | None = None
+        """None if it takes no part in the prefix cache."""
+        self.published = 0
+        """The number of its pages that came from the prefix cache, or have been put there."""
+        self.cached_tokens: int | None = None
+        """The prefix cache's hit at its first admission. One after preemption does not count."""
         self.track: Track | None = None
         self.unread = 0
         """The number of tokens not yet scheduled for prefill."""
@@ -39,9 +47,14 @@ class Sequence:
         self._drafted: list[int] = []
         self._accepted: list[int] = []
 
-    def start(self, seq_slot: int) -> None:
-        """Begin from an empty cache: the prompt, and after preemption the reply so far."""
-        self.unread = len(self.tokens)
+    @property
+    def needs_every_state(self) -> bool:
+        """Whether it returns the prompt's hidden states, which the prefix cache does not keep."""
+        return bool(self._wants_hidden) and self._wants_hidden != "last"
+
+    def start(self, seq_slot: int, cached: int) -> None:
+        """Begin after `cached` positions of the prompt, and after preemption the reply so far."""
+        self.unread = len(self.tokens) - cached
         self.in_flight = []
         if self._wants_hidden != "last":
             self._hidden = []
@@ -52,6 +65,9 @@ class Sequence:
             limit=self.limit,
             sampler=self._sampler,
             wants_hidden=self._wants_hidden,
+            shares_pages=self.keys is not None,
+            cached=cached,
+            head_cached=cached,
         )
 
     def commit(self, outcome: StepOutput) -> Update:
@@ -104,4 +120,5 @@ class Sequence:
             accepted=self._accepted,
             hidden_states=hidden,
             logprobs=self._logprobs,
+            cached_tokens=self.cached_tokens or 0,
         )

@@ -75,6 +75,24 @@ def _catch_up(head: DraftHead, work: Work, max_rows: int) -> tuple[Span, Floats]
     return take(len(features), outputs=1)
 
 
+def fill_whole_pages(runner: HostRunner, work: Work) -> None:
+    """Let the head read the pages that a step has completed, before another sequence shares them.
+
+    That one would not have the target's features, so it could not fill in the head's entries.
+    """
+    track, capacity = work.track, runner.capacity
+    start, end = track.head_cached, track.cached - track.cached % capacity.page_size
+    if runner.head is None or not track.shares_pages or end <= start:
+        return
+    features = np.concatenate(track.features)
+    for first in range(start, end, capacity.rows):
+        last = min(first + capacity.rows, end)
+        span = Span(track.tokens[first + 1 : last + 1], first, work.pages, 0)
+        runner.head.ingest([span], features[first - start : last - start])
+    track.head_cached = min(end, track.cached - 1)  # the next draft comes from the last row
+    track.features[:] = [features[track.head_cached - start :]]
+
+
 def accept(track: Track, drafts: Sequence[int], logits: Floats) -> list[int]:
     """Draw the target's token for each row, and go on only while it equals the draft.
 

@@ -49,6 +49,8 @@ class EngineConfig:
     """The compute and KV cache dtype. By default float32, but the checkpoint's on a GPU."""
     quantization: str = "none"
     """With "int8", the cpu runner rounds the weights as they load."""
+    prefix_cache: bool = False
+    """Reuse the KV pages of earlier requests that began alike, and had the same `cache_salt`."""
 
     def __post_init__(self) -> None:
         _require_count("max_batch_size", self.max_batch_size, 1)
@@ -85,6 +87,8 @@ class SamplingParams:
     """With "last", the engine keeps only the state that produced the last token."""
     logprobs: int | None = None
     """Report each token's log probability, and those of this many of the likeliest tokens."""
+    cache_salt: str | None = ""
+    """Requests with the same salt share the prefix cache. With None, it shares with no other."""
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "min_new_tokens", "top_k"):
@@ -93,6 +97,8 @@ class SamplingParams:
             _require_count("logprobs", self.logprobs, 0)
         if self.return_hidden_states not in (False, True, "last"):
             raise ValueError('return_hidden_states must be False, True or "last"')
+        if not isinstance(self.cache_salt, str | None):
+            raise ValueError(f"cache_salt must be a string or None, not {self.cache_salt!r}")
         if self.seed is not None and not isinstance(self.seed, Integral):
             raise ValueError(f"seed must be a whole number, not {self.seed!r}")
         if not 0 <= self.temperature < math.inf:
@@ -124,6 +130,8 @@ class Completion:
     """On request: row i is the final state after token i of prompt plus reply, less the last."""
     logprobs: list[Logprobs] | None = None
     """On request: one for each of `token_ids`."""
+    cached_tokens: int = 0
+    """The prompt tokens that came from the prefix cache."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,4 +154,10 @@ class Stats(NamedTuple):
     cache_usage: float = 0.0
     """The share of the KV cache's pages that requests hold, from 0 to 1."""
     preemptions: int = 0
-    """The total since the engine started."""
+    """This and the fields below are totals since the engine started."""
+    queried_tokens: int = 0
+    """Prompt tokens of the requests admitted with the prefix cache on."""
+    cached_tokens: int = 0
+    """Those of `queried_tokens` that came from the cache."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

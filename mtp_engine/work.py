@@ -13,7 +13,7 @@ class Track:
     """A sequence as the worker knows it, from admission until it ends or is preempted.
 
     Only the worker changes it. With delayed sampling it is a step ahead of the scheduler's view.
-    A worker that keeps these things on its device only reads the first `tokens`.
+    A worker that keeps these things on its device only reads the first `tokens` and `cached`.
     """
 
     seq_slot: int
@@ -24,6 +24,8 @@ class Track:
     """The most that `tokens` may grow to."""
     sampler: Sampler
     wants_hidden: bool | Literal["last"]
+    shares_pages: bool = False
+    """Whether its whole pages enter the prefix cache, so that the head must fill them too."""
     cached: int = 0
     """Positions in the target's cache. Rolling back is just not advancing this."""
     head_cached: int = 0

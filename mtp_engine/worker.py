@@ -10,6 +10,8 @@ def launch(runner: HostRunner, plan: list[Work], look_up: bool) -> Launched:
     # A step that was launched early may find that accepted drafts have already reached the limit.
     live = [work for work in plan if len(work.track.tokens) < work.track.limit]
     results = _run(runner, live, speculation.propose(runner, live, look_up)) if live else []
+    for work in live:
+        speculation.fill_whole_pages(runner, work)
     outcomes = dict(zip((work.request_id for work in live), results, strict=True))
     return lambda: [outcomes.get(work.request_id, StepOutput([])) for work in plan]
 

@@ -33,7 +33,8 @@ class CpuBatch:
         self.tokens, self.positions, self.table_starts = self._by_row
         self.output_rows = np.zeros(capacity.outputs, np.int64)
         self.block_starts = np.zeros(capacity.rows + 1, np.int64)
-        self.tables = np.zeros(capacity.pages, np.int64)
+        width = -(-capacity.context_length // PAGE_SIZE)  # a shared page is in several tables
+        self.tables = np.zeros(capacity.outputs * width, np.int64)
         self._context_length = capacity.context_length
 
     def load(self, spans: Sequence[Span]) -> tuple[int, int]:

@@ -21,6 +21,7 @@ class JobMaker:
     context_length: int
     max_choices: int
     gives_hidden_states: bool
+    has_prefix_cache: bool = False
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model):
@@ -54,6 +55,7 @@ class JobMaker:
                 ignore_eos=body.ignore_eos,
                 return_hidden_states="last" if body.return_hidden_states else False,
                 logprobs=logprobs,
+                cache_salt=body.cache_salt,
             )
         except ValueError as error:
             raise ApiError(400, str(error), param=str(error).split()[0]) from None

@@ -30,6 +30,8 @@ class PrometheusMetrics:
         self._waiting = gauge("num_requests_waiting", "Choices in the queue.")
         self._cache = gauge("kv_cache_usage_perc", "The share of the KV cache in use, 0 to 1.")
         self._preemptions = counter("num_preemptions", "Times that a choice gave up its pages.")
+        self._queried = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
+        self._cached = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
         self._prompt = counter("prompt_tokens", "Prompt tokens read, for each choice.")
         self._generated = counter("generation_tokens", "Tokens generated.")
         self._ended = counter("request_success", "Choices that ended.", "finished_reason")
@@ -49,10 +51,12 @@ class PrometheusMetrics:
 
     def show(self, stats: Stats) -> None:
         self._preemptions.inc(stats.preemptions - self._stats.preemptions)
+        self._queried.inc(stats.queried_tokens - self._stats.queried_tokens)
+        self._cached.inc(stats.cached_tokens - self._stats.cached_tokens)
         self._stats = stats
 
     def clear_load(self) -> None:
-        self._stats = Stats(preemptions=self._stats.preemptions)
+        self._stats = self._stats._replace(running=0, waiting=0, cache_usage=0.0)
 
     def began(self, prompt_tokens: int, age_s: float) -> None:
         self._prompt.inc(prompt_tokens)

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.json import encode
 
+from mtp_engine.server.jobs import JobMaker
 from mtp_engine.server.messages import GenerationJob, Piece
 from mtp_engine.server.schema import Body, ChatBody
-from mtp_engine.server.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
@@ -24,17 +24,19 @@ def event(data: object) -> bytes:
 
 
 class ResponseBuilder:
-    def __init__(self, body: Body, job: GenerationJob, model: str, vocabulary: Vocabulary) -> None:
-        self._body, self._job, self._spell = body, job, vocabulary.spell
+    def __init__(self, body: Body, job: GenerationJob, served: JobMaker) -> None:
+        self._body, self._job, self._spell = body, job, served.vocabulary.spell
+        self._has_prefix_cache = served.has_prefix_cache
         self._is_chat = is_chat = isinstance(body, ChatBody)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head: Json = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": chat_object if is_chat else "text_completion",
             "created": int(time.time()),
-            "model": model,
+            "model": served.model,
         }
         self._prompt_tokens, self._tokens = sum(map(len, job.prompts)), 0
+        self._cached_tokens = 0
         self._begun: set[int] = set()
         self._hidden: dict[int, list[float]] = {}
 
@@ -45,7 +47,7 @@ class ResponseBuilder:
         choices = list(map(self._choice, joined))
         for index, state in self._hidden.items():
             choices[index]["hidden_states"] = state
-        return self._head | self._chat_prompt() | {"choices": choices, "usage": self._usage()}
+        return self._head | self._chat_prompt() | {"choices": choices, "usage": self._last_usage()}
 
     def events(self, pieces: list[Piece]) -> bytes:
         events = []
@@ -65,7 +67,7 @@ class ResponseBuilder:
             own = {"delta": _EMPTY_DELTA | own} if self._is_chat else {"text": ""} | own
             chunks.append(self._head | {"choices": [{"index": index} | _EMPTY_CHOICE | own]})
         if self._body.stream_options.include_usage:
-            chunks.append(self._head | {"choices": [], "usage": self._usage()})
+            chunks.append(self._head | {"choices": [], "usage": self._last_usage()})
         return b"".join(map(event, chunks)) + DONE
 
     def _choice(self, piece: Piece) -> Json:
@@ -73,6 +75,8 @@ class ResponseBuilder:
         is_first, end = piece.index not in self._begun, piece.end
         self._begun.add(piece.index)
         self._tokens += len(piece.token_ids)
+        if end and not piece.index % self._job.n:  # The usage counts each prompt once.
+            self._cached_tokens += end.cached_tokens
         if end and end.hidden_states is not None:
             self._hidden[piece.index] = end.hidden_states[-1].tolist()
         choice: Json = {"index": piece.index}
@@ -117,6 +121,10 @@ class ResponseBuilder:
     def _entry(self, token: int, logprob: float) -> Json:
         text, raw = self._spell(token)
         return {"token": text, "logprob": logprob, "bytes": raw}
+
+    def _last_usage(self) -> Json:
+        details = {"prompt_tokens_details": {"cached_tokens": self._cached_tokens}}
+        return self._usage() | (details if self._has_prefix_cache else {})
 
     def _usage(self) -> Json:
         return {

@@ -56,6 +56,7 @@ class Routes:
             context_length=ready.context_length,
             max_choices=min(MAX_CHOICES, capacity),
             gives_hidden_states=spec.enable_return_hidden_states,
+            has_prefix_cache=ready.config.prefix_cache,
         )
 
     async def health(self, request: web.Request) -> web.StreamResponse:
@@ -96,7 +97,7 @@ class Routes:
         body = parse(await _read(request), kind)
         self.engine.check_room(1)  # Do not tokenize a request that will be refused.
         job = await self._jobs.make(body)
-        reply = ResponseBuilder(body, job, self._jobs.model, self._jobs.vocabulary)
+        reply = ResponseBuilder(body, job, self._jobs)
         async with aclosing(self.engine.run(job, arrived_at)) as batches:
             if body.stream:
                 return await _stream(request, reply, batches)

@@ -33,7 +33,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 """Unsupported fields, and the values at which they have no effect."""
 _INERT = {
-    "cache_salt",
     "metadata",
     "parallel_tool_calls",
     "prompt_cache_key",
@@ -70,6 +69,7 @@ class Body(Struct, kw_only=True):
     stream_interval: _Positive = 1
     return_token_ids: bool = False
     return_hidden_states: bool | Literal["last"] = False
+    cache_salt: str = ""
 
 
 class CompletionBody(Body, kw_only=True):

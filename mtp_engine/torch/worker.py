@@ -56,7 +56,7 @@ class DeviceWorker:
     def _step(self, plan: Sequence[Work]) -> dict[str, Tensor]:
         self._drafter.catch_up()
         for work in plan:
-            if not work.most_cached:
+            if work.most_cached == work.track.cached:  # its first step
                 self._admit(work)
         facts = [(w.track.seq_slot, w.track.limit, w.reads, w.drafts, w.samples) for w in plan]
         seq_slots, limits, reads, drafts, samples = self._device.integers(*zip(*facts, strict=True))
@@ -94,7 +94,7 @@ class DeviceWorker:
     def _admit(self, work: Work) -> None:
         [tokens] = self._device.integers(work.track.tokens)
         self._text[work.track.seq_slot, : len(tokens)] = tokens
-        self._cached[work.track.seq_slot].zero_()
+        self._cached[work.track.seq_slot].fill_(work.track.cached)
 
     def _row_indices(self, plan: Sequence[Work], layout: Layout) -> tuple[Tensor, ...]:
         """Index the outputs (the rows with logits): each last known token and its drafts."""

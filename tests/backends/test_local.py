@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -47,7 +48,9 @@ def test_the_first_token_comes_alone_and_the_rest_follow(model):
 
     async def scenario(backend, info):
         assert (info.name, info.context_length, info.reserved_slots) == ("local", 64, 0)
-        return await chunks(backend, ignore_eos=True, **settings)
+        stream = await chunks(backend, ignore_eos=True, **settings)
+        assert stream[-1].usage.cached_tokens == 0
+        return stream
 
     stream = with_backend(model, scenario, context_length=64)
     with Engine(model) as engine:
@@ -55,6 +58,26 @@ def test_the_first_token_comes_alone_and_the_rest_follow(model):
     assert len(stream[0].token_ids) == 1
     assert [token for chunk in stream for token in chunk.token_ids] == expected.token_ids
     assert [chunk.finish_reason for chunk in stream] == [None] * (len(stream) - 1) + ["length"]
+
+
+def test_each_step_is_timed_and_only_a_salt_shares_the_prefix_cache(model):
+    async def scenario(backend, info):
+        start = time.monotonic()
+        stream = await chunks(backend, max_new_tokens=30, ignore_eos=True)
+        times, counts = zip(*(each for chunk in stream for each in chunk.arrivals), strict=True)
+        assert counts == (1,) * 30
+        assert start < times[0] and list(times) == sorted(set(times))
+        assert (stream[0].received_at, stream[-1].received_at) == (times[0], times[-1])
+        hits = []
+        for salt in (None, None, "a", "b", "a"):
+            [only] = await chunks(
+                backend, input_ids=tiny.prompt(70), max_new_tokens=1, cache_salt=salt
+            )
+            assert only.arrivals == [(only.received_at, 1)]
+            hits.append(only.usage.cached_tokens)
+        return hits
+
+    assert with_backend(model, scenario, prefix_cache=True) == [0, 0, 0, 0, 64]
 
 
 def test_a_bad_or_abandoned_request_leaves_the_engine_serving(model):

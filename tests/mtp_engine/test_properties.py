@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from mtp_engine import Engine, EngineConfig, SamplingParams
@@ -11,8 +11,17 @@ from mtp_engine.kv_cache import PagePool
 from tests.mtp_engine import tiny
 
 CACHE = 96
+
+
+def branching(length, shared, seed):
+    """A prompt whose first `shared` tokens are those of every other."""
+    return (tiny.prompt(CACHE)[:shared] + tiny.prompt(CACHE, seed))[:length]
+
+
 requests = st.tuples(
-    st.builds(tiny.prompt, st.integers(1, CACHE), st.integers(0, 99)),
+    st.builds(
+        branching, st.integers(1, CACHE), st.sampled_from([0, 16, 32, 33, 70]), st.integers(0, 99)
+    ),
     st.builds(
         SamplingParams,
         max_new_tokens=st.integers(0, 60),
@@ -22,6 +31,7 @@ requests = st.tuples(
         top_p=st.sampled_from([1.0, 0.7]),
         seed=st.integers(0, 9),
         stop_token_ids=st.lists(st.integers(0, tiny.VOCAB - 1), max_size=3),
+        cache_salt=st.sampled_from(["", "", "", "other", None]),
     ),
     st.integers(0, 15),  # the step at which it arrives
     st.none() | st.integers(0, 20),  # how much later it is cancelled
@@ -44,6 +54,7 @@ schedules = given(
             "prefill_chunk": st.integers(3, 50),
             "speculative_steps": st.none() | st.integers(0, 4),
             "delayed_sampling": st.booleans(),
+            "prefix_cache": st.booleans(),
         }
     ),
     mistakes=st.integers(2, 9),
@@ -53,7 +64,9 @@ schedules = given(
 def test_any_schedule_gives_each_request_its_own_reply_and_leaks_no_page(
     tiny_folder, alone, runner
 ):
-    @settings(max_examples=150 if runner == "cpu" else 15, deadline=None, derandomize=True)
+    examples, phases = 150 if runner == "cpu" else 15, [Phase.generate]  # shrinking takes minutes
+
+    @settings(max_examples=examples, phases=phases, deadline=None, derandomize=True)
     @schedules
     def check(requests, options, mistakes):
         check_schedule(tiny_folder, alone, requests, tiny.RUNNERS[runner] | options, mistakes)
@@ -77,7 +90,8 @@ def check_schedule(tiny_folder, alone, requests, options, mistakes):
                     engine.cancel(ids[index])
             updates += engine.step()
             held = [page for s in engine._scheduler._running.values() for page in s.pages]
-            assert len(held) == len(set(held)) == pages - engine._pool.free
+            assert len(set(held)) == pages - engine._pool.free
+            assert options["prefix_cache"] or len(held) == len(set(held))
             seq_slots = {s.track.seq_slot for s in engine._scheduler._running.values()}
             assert len(seq_slots & set(range(options["max_batch_size"]))) == engine.stats.running
         updates += [update for step in tiny.drain(engine) for update in step]

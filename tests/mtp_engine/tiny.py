@@ -201,7 +201,8 @@ def watch_drafts(engine, watch):
         if engine.config.runner == "torch":
             live.sort(key=lambda work: (work.reads + work.drafts, work.most_cached))
         for work, (start, tokens) in zip(live, spans, strict=True):
-            text = texts[work.request_id] = texts.get(work.request_id, [])[:start] + tokens
+            known = work.track.tokens  # a hit in the prefix cache skips the first of them
+            text = texts[work.request_id] = texts.get(work.request_id, known)[:start] + tokens
             drafts = text[start + work.reads : work.track.limit - 1]
             if drafts and len(tokens) > work.reads:
                 watch(text[: start + work.reads], drafts)

@@ -38,13 +38,14 @@ def quiet_completions():
 def servers(tiny_model):
     plain = "--speculative-steps=0", "--no-delayed-sampling", f"--max-batch-size={BATCH}"
     limits = f"--max-batch-size={BATCH}", f"--max-queue-length={QUEUE}", "--drain-timeout=0"
+    reusing = "--prompt-lookup", "--prefix-cache"
     long_name = f"{tiny_model}{'/.' * 1500}"
     with ExitStack() as stack:
         yield Servers(
             stack,
             fast=lambda: Server(*SPECULATING, HIDDEN, api_key=KEY),
             plain=lambda: Server(*plain, HIDDEN, "--drain-timeout=600", program="harness serve"),
-            tiny=lambda: Server(*limits, "--prompt-lookup", model=long_name, api_key="sesame"),
+            tiny=lambda: Server(*limits, *reusing, model=long_name, api_key="sesame"),
         )
 
 

@@ -176,6 +176,19 @@ def test_metrics_count_tokens_and_accepted_drafts(fast, plain):
     assert plain.metrics()["spec_decode_num_drafts_total"] == 0
 
 
+def test_the_prefix_cache_is_shared_by_salt_and_counted(servers):
+    server, prompt = servers.borrow("tiny"), list(range(100, 170))
+    before, hits, replies = server.metrics(), [], []
+    for fields in ({}, {"stream": True}, {"cache_salt": "a", "n": 2}, {"cache_salt": "a"}):
+        choices, usage = server.ask(prompt=prompt, max_tokens=3, **fields)
+        hits.append(usage["prompt_tokens_details"]["cached_tokens"])
+        replies += choices
+    assert hits == [0, 64, 0, 64]
+    assert replies == replies[:1] * 5
+    rise = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    assert (rise["prefix_cache_queries_total"], rise["prefix_cache_hits_total"]) == (5 * 70, 3 * 64)
+
+
 def test_the_manuals_example_runs(fast, capsys, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     page = (Path(__file__).parents[3] / "docs/engine.md").read_text().partition("## Serving")[2]
