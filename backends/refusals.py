@@ -80,6 +80,9 @@ class _RefusedSharedSalt(RefusedField):
     def side_effect(self) -> str:
         return UNSALTED
 
+    def finding(self) -> Finding:
+        return Finding("refused_field", str(self))
+
 
 @runtime_checkable
 class Adaptive(Protocol):

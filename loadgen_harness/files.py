@@ -87,15 +87,25 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise FileError(f"{path}: is nested too deeply") from error
 
 
+def csv_cell(text: str) -> str:
+    """Quote a cell that a spreadsheet would run as a formula."""
+    return f"'{text}" if len(text) > 1 and text[0] in "=+-@\t\r" else text
+
+
 def write_lines(lines: Iterable[str], path: Path) -> None:
-    """Replace `path` in one step, so that nobody finds half a file there."""
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a file to write, which replaces `path` in one step: nobody finds half a file there."""
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         if path.exists() and not path.is_file():
             raise FileError(f"{path}: is a folder or a device; name a file to write")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(f"{line}\n" for line in lines)
+        yield partial
         partial.replace(path)
     except OSError as error:
         raise FileError(f"{path}: cannot be written: {error.strerror}") from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from loadgen_harness.files import csv_cell
 from submission_checker.accuracy import METRICS, parse_decimal
 from submission_checker.files import is_folder
 from submission_checker.findings import CheckFinding, Level, printable
@@ -187,7 +188,7 @@ def as_csv(report: CheckReport) -> str:
     for result in report.results:
         if result.score and result.status != Level.ERROR:
             values = _csv_values(result, result.score.logged_scenario)
-            writer.writerow(_csv_cell(cell.format_map(values)) for cell in COLUMNS.values())
+            writer.writerow(csv_cell(cell.format_map(values)) for cell in COLUMNS.values())
     return text.getvalue()
 
 
@@ -207,8 +208,3 @@ def _csv_values(result: CheckedResult, logged_scenario: str) -> dict[str, object
         "inferred": paths.scenario != logged_scenario,
         "has_power": is_folder(paths.power),
     }
-
-
-def _csv_cell(text: str) -> str:
-    """Quote a cell that a spreadsheet would run as a formula."""
-    return f"'{text}" if len(text) > 1 and text[0] in "=+-@\t\r" else text
