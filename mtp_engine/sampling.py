@@ -3,6 +3,7 @@
 import hashlib
 import math
 import secrets
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +24,18 @@ class Sampler:
         self.stops = list(stop_token_ids)
         self._seed = secrets.randbits(64) if params.seed is None else params.seed
         self.is_greedy = params.temperature == 0 or params.top_k == 1
+        self.penalties = (
+            params.repetition_penalty,
+            params.presence_penalty,
+            params.frequency_penalty,
+        )
+        self.has_penalties = self.penalties != (1, 0, 0)
 
-    def choose(self, logits: Floats, index: int) -> int:
-        """Choose token `index` of the reply."""
+    def choose(self, logits: Floats, index: int, text: Iterable[int] = ()) -> int:
+        """Choose token `index` of the reply. The penalties need `text`: all tokens before it."""
         params = self.params
+        if self.has_penalties:
+            logits = self._penalized(logits, np.fromiter(text, np.intp), index)
         if index < params.min_new_tokens:
             logits = logits.copy()
             logits[self.stops] = -np.inf
@@ -39,6 +48,14 @@ class Sampler:
         cumulative = np.cumsum(weights, dtype=np.float64)
         chosen = int(cumulative.searchsorted(self.uniform(index) * cumulative[-1], "right"))
         return chosen if tokens is None else int(tokens[chosen])
+
+    def _penalized(self, logits: Floats, text: NDArray[np.intp], reply_length: int) -> Floats:
+        repetition, presence, frequency = map(np.float32, self.penalties)
+        logits, seen = logits.copy(), logits[text]
+        logits[text] = np.where(seen > 0, seen / repetition, seen * repetition)
+        said, counts = np.unique(text[len(text) - reply_length :], return_counts=True)
+        logits[said] -= presence + frequency * counts.astype(np.float32)
+        return logits
 
     def logprobs(self, logits: Floats, tokens: list[int]) -> list[Logprobs]:
         """Return the logprobs of the tokens chosen from the first rows, if they were asked for."""

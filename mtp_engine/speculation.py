@@ -1,6 +1,7 @@
 """Draft a chain of tokens with the head, and verify it against the target."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -100,9 +101,9 @@ def accept(track: Track, drafts: Sequence[int], logits: Floats) -> list[int]:
     with the target's probability for it, and otherwise the rest of that distribution decides.
     """
     index = len(track.tokens) - track.prompt_length
-    tokens = [track.sampler.choose(logits[0], index)]
+    tokens = [track.sampler.choose(logits[0], index, track.tokens)]
     for row, draft in enumerate(drafts, start=1):
         if tokens[-1] != draft:
             break
-        tokens.append(track.sampler.choose(logits[row], index + row))
+        tokens.append(track.sampler.choose(logits[row], index + row, chain(track.tokens, tokens)))
     return tokens

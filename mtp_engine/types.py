@@ -13,6 +13,11 @@ from loadgen_harness.spec import DEVICES, DTYPES, QUANTIZATIONS, RUNNERS
 
 Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length", "cancelled"]
+_PENALTY_RANGES = {
+    "repetition_penalty": (0.01, 100),  # an extreme one would make logits infinite
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
 
 
 class ModelError(Exception):
@@ -80,6 +85,12 @@ class SamplingParams:
     top_k: int = 0
     """0 keeps every token."""
     top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    """For tokens of the prompt or the reply: divides a positive logit, and multiplies another."""
+    presence_penalty: float = 0.0
+    """Subtracted from the logit of each token that the reply has."""
+    frequency_penalty: float = 0.0
+    """Subtracted from a token's logit for each time that the reply has it."""
     seed: int | None = None
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -105,6 +116,9 @@ class SamplingParams:
             raise ValueError(f"temperature must be 0 or more, not {self.temperature!r}")
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        for name, (least, most) in _PENALTY_RANGES.items():
+            if not least <= (value := getattr(self, name)) <= most:
+                raise ValueError(f"{name} must be from {least} to {most}, not {value!r}")
 
 
 class Logprobs(NamedTuple):

@@ -18,24 +18,27 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "best_of": (1,),
     "echo": (False,),
-    "frequency_penalty": (0,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
     "include_stop_str_in_output": (False,),
     "logit_bias": ({},),
     "min_p": (0,),
     "modalities": (["text"],),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
     "response_format": ({"type": "text"},),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
+    "verbosity": ("medium",),
 }
 """Unsupported fields, and the values at which they have no effect."""
 _INERT = {
     "metadata",
     "parallel_tool_calls",
+    "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
     "request_id",
     "safety_identifier",
     "service_tier",
@@ -58,6 +61,9 @@ class Body(Struct, kw_only=True):
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] = []

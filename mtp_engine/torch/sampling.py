@@ -19,6 +19,36 @@ class Draws(NamedTuple):
     """Every index in the reply that one of their tokens may turn out to have."""
 
 
+class Texts(NamedTuple):
+    """The tokens that come before each row of the logits."""
+
+    tokens: Tensor
+    """By sequence slot: the prompt, the reply and the drafts."""
+    seq_slots: Tensor
+    lengths: Tensor
+    prompt_lengths: Tensor
+
+
+def penalized(device: Device, logits: Tensor, texts: Texts, draws: Sequence[Draws]) -> Tensor:
+    """Apply the penalties to a copy of the logits, if any sequence has some."""
+    own = [(row, each.sampler) for each in draws if each.sampler.has_penalties for row in each.rows]
+    if not own:
+        return logits
+    [rows] = device.integers([row for row, _ in own])
+    penalties = device.floats([sampler.penalties for _, sampler in own]).float()
+    repetition, presence, frequency = penalties.split_with_sizes([1, 1, 1], 1)
+    tokens, scores = texts.tokens[texts.seq_slots[rows]], logits[rows]
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    in_text = places < texts.lengths[rows, None]
+    in_reply = in_text & (places >= texts.prompt_lengths[rows, None])
+    seen, said = (
+        torch.zeros_like(scores).scatter_add_(1, tokens, part.float())
+        for part in (in_text, in_reply)
+    )
+    scores = (scores / repetition).where(scores > 0, scores * repetition).where(seen > 0, scores)
+    return logits.index_put((rows,), scores - (presence + frequency * said) * (said > 0))
+
+
 def choose(
     device: Device, logits: Tensor, indices: Tensor, draws: Sequence[Draws]
 ) -> tuple[Tensor, Tensor]:

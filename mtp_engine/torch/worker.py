@@ -69,11 +69,15 @@ class DeviceWorker:
             drafted[some] *= self._drafter.propose(chains, seq_slots[some], cached[some])
 
         layout = Layout(self._device, spans, cached)
-        tokens = self._text[seq_slots[layout.owners], layout.positions]
+        owners = seq_slots[layout.owners]
+        tokens = self._text[owners, layout.positions]
         outputs, grid, prompt_lengths, state_rows = self._row_indices(plan, layout)
         result = self._runner.forward(layout, tokens, outputs)
-        logits, indices = result.logits.float(), layout.positions[outputs] + 1 - prompt_lengths
-        chosen, top = sampling.choose(self._device, logits, indices, _draws(plan))
+        logits, lengths, draws = result.logits.float(), layout.positions[outputs] + 1, _draws(plan)
+        text = self._text[:, : max(span.end for span in spans)]
+        texts = sampling.Texts(text, owners[outputs], lengths, prompt_lengths)
+        scores = sampling.penalized(self._device, logits, texts, draws)
+        chosen, top = sampling.choose(self._device, scores, lengths - prompt_lengths, draws)
 
         accepted, last = _verify(chosen, tokens[outputs], grid.view(len(plan), -1), drafted)
         self._cached[seq_slots] = newest = torch.minimum(cached + reads + accepted, limits - 1)

@@ -29,6 +29,8 @@ requests = st.tuples(
         temperature=st.sampled_from([0.0, 0.8]),
         top_k=st.sampled_from([0, 9]),
         top_p=st.sampled_from([1.0, 0.7]),
+        repetition_penalty=st.sampled_from([1.0, 1.3]),
+        frequency_penalty=st.sampled_from([0.0, 0.5]),
         seed=st.integers(0, 9),
         stop_token_ids=st.lists(st.integers(0, tiny.VOCAB - 1), max_size=3),
         cache_salt=st.sampled_from(["", "", "", "other", None]),

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -85,6 +86,36 @@ def test_seeds_repeat_and_differ(tiny_engine):
 
     assert run(1) == run(1) != run(2)
     assert run(None) != run(None)
+
+
+def penalized_reply(model, prompt, count, repetition, presence, frequency):
+    """Decode greedily, with transformers' repetition penalty and OpenAI's formula for the rest."""
+    text = list(prompt)
+    for _ in range(count):
+        ids = torch.tensor([text])
+        [scores] = RepetitionPenaltyLogitsProcessor(repetition)(ids, model(ids).logits[:, -1])
+        for token, times in Counter(text[len(prompt) :]).items():
+            scores[token] -= times * frequency + presence
+        text.append(int(scores.argmax()))
+    return text[len(prompt) :]
+
+
+def test_penalties_follow_their_definitions_with_any_drafts_and_delay(tiny_engine, tiny_folder):
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder / "model").requires_grad_(False)
+    prompt, names = tiny.prompt(30), ("repetition_penalty", "presence_penalty", "frequency_penalty")
+    mix = [(1.0, 0, 0), (1.5, 0, 0), (1.0, 1.5, 0), (1.0, 0, -0.3), (0.8, -1, 0.7)]
+    expected = [penalized_reply(model, prompt, 24, *penalties) for penalties in mix]
+    assert len(set(map(tuple, expected))) == len(mix)
+    for steps, delayed in ((0, False), (3, False), (3, True)):
+        engine = tiny_engine(speculative_steps=steps, delayed_sampling=delayed, prefill_chunk=40)
+        if steps:
+            tiny.script(engine, [prompt + reply for reply in expected])
+        for penalties in mix:
+            fields = dict(zip(names, penalties, strict=True))
+            engine.submit(prompt, SamplingParams(max_new_tokens=24, ignore_eos=True, **fields))
+        ends = {u.request_id: u.completion for step in tiny.drain(engine) for u in step}
+        assert [ends[index].token_ids for index in range(len(mix))] == expected
+        assert all(sum(end.accepted) >= steps for end in ends.values())
 
 
 def second_chance(track, drafts, logits):

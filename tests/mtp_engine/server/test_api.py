@@ -147,6 +147,12 @@ def test_sampling_settings_take_effect(fast):
     assert [first] != texts(temperature=0) == texts(top_k=1) == texts(top_p=1e-6)
 
 
+@pytest.mark.parametrize("name", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
+def test_a_penalty_breaks_a_loop_with_speculation_or_without(fast, plain, name):
+    loop = {"prompt": "I like a cat. I like a", "max_tokens": 12}
+    assert fast.one(**loop) != fast.one(**loop, **{name: 2}) == plain.one(**loop, **{name: 2})
+
+
 def test_usage_and_ids_come_only_on_request(fast):
     body = COUNT | {"max_tokens": 2, "stream": True}
     *events, done, _ = fast.fetch("/v1/completions", json.dumps(body))[1].split("\n\n")

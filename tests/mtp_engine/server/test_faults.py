@@ -43,7 +43,8 @@ def error_of(response, status):
     ("fields", "param", "words"),
     [
         ({"return_hidden_states": True}, "return_hidden_states", "--enable-return-hidden-states"),
-        ({"presence_penalty": 0.5}, "presence_penalty", "not supported"),
+        ({"presence_penalty": 2.5}, "presence_penalty", "from -2 to 2"),
+        ({"repetition_penalty": 0}, "repetition_penalty", "from 0.01 to 100"),
         ({"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
         ({"echo": True}, "echo", "set it to false"),
         ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
@@ -90,6 +91,7 @@ def test_the_client_raises_its_own_errors(server):
 
 def test_fields_that_change_nothing_are_let_through(server):
     harmless = {"presence_penalty": 0, "best_of": 1, "user": "me", "suffix": None, "top_k": -1}
+    harmless |= {"prompt_cache_retention": "24h", "prompt_cache_options": {"ttl": "30m"}}
     assert server.one(prompt="Hi", **harmless) == server.one(prompt="Hi")
 
 
