@@ -1,62 +1,91 @@
-"""Does `compare` pass equal runs, and flag one that is 20% slower? On a server of known timing."""
+"""Does `compare --fail-on-regression` pass equal runs, and flag each kind of regression?
+
+Against paced servers. Each equal run is the baseline of every other run, so pairs share runs.
+A slow tail is one server in a fleet of five with three times the TTFT. That run also misses the
+TTFT limit, which is checked with a threshold too high for any metric to reach.
+"""
 
 import argparse
-import subprocess
+import io
 import sys
 import tempfile
-from functools import partial
+from contextlib import ExitStack, redirect_stdout
 from itertools import permutations, product
 from pathlib import Path
 
+from harness.cli.commands import execute
 from loadgen_harness.flags import PositiveOrZero, argument_type, whole
-from perf.paced import harness_command, paced_server
+from perf.paced import TOKENIZER, paced_server
+from perf.runs import harness
 
-_TTFT_MS, _TPOT_MS, _SLOWDOWN = 50, 10, 1.2
-_SCENARIOS = {
-    "Offline": "--samples=256 --min-queries=256",
-    "Server": "--target-qps=50 --min-queries=460 --samples=23",
-    "SingleStream": "--samples=64 --max-new-tokens=8",
+_TTFT_MS, _TPOT_MS, _SLOWDOWN, _TAIL = 80, 10, 1.2, 3
+_FLEET = 5
+_OUT_OF_REACH = 10_000
+_LIMIT = "--ttft-limit-ms=200"
+_SHAPES = {
+    "Offline": "run --scenario=Offline --samples=256 --min-queries=256 --max-concurrency=32",
+    "SingleStream, 20": "run --scenario=SingleStream --samples=20 --min-queries=20",
+    "Server, 40": f"run --scenario=Server --target-qps=25 --min-queries=40 --samples=20 {_LIMIT}",
+    "Server, 460": f"run --scenario=Server --target-qps=99 --min-queries=460 --samples=23 {_LIMIT}",
+    "sweep": f"sweep --concurrency=1,4,16 --samples=8 {_LIMIT}",
 }
 
 
-def make_runs(flags: str, pace: float, count: int, root: Path) -> list[Path]:
-    folders = [root / f"{pace}-{number}" for number in range(count)]
-    timing = {"ttft_ms": pace * _TTFT_MS, "tpot_ms": pace * _TPOT_MS}
-    with paced_server(**timing, tokens=20, slots=24) as server:
-        for folder in folders:
-            command = harness_command([server], folder, flags)
-            if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-                sys.exit(done.stdout + done.stderr)
-    return [folder / "run" for folder in folders]
+def make_run(command: str, folder: Path, pace: float = 1, tail: float = 1) -> Path:
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(
+                paced_server(ttft_ms=own * pace * _TTFT_MS, tpot_ms=pace * _TPOT_MS, tokens=8)
+            )
+            for own in (*[1] * (_FLEET - 1), tail)
+        ]
+        urls = (f"--url={server.url}" for server in servers)
+        fixed = f"--tokenizer={TOKENIZER}", "--min-duration=0", f"--output-dir={folder}"
+        harness(*command.split(), *urls, *fixed, allowed=(0, 1))  # A short run is invalid.
+    return folder
 
 
 def is_flagged(base: Path, other: Path, percent: float) -> bool:
-    argv = ["compare", str(base), str(other), f"--fail-on-regression={percent}"]
-    done = subprocess.run([sys.executable, "-m", "harness", *argv], capture_output=True, text=True)
-    if done.stderr:
-        sys.exit(done.stderr)
-    return done.returncode == 1
+    with redirect_stdout(io.StringIO()):
+        status = execute(["compare", str(base), str(other), f"--fail-on-regression={percent}"])
+    if status > 1:
+        sys.exit(status)
+    return status == 1
+
+
+def measure(command: str, root: Path, runs: int, percent: float) -> list[list[bool]]:
+    """Return the verdicts on the pairs of each column."""
+    equal = [make_run(command, root / f"equal-{number}") for number in range(runs)]
+    slow = [make_run(command, root / "slow", pace=_SLOWDOWN)]
+    tail = [] if "Offline" in command else [make_run(command, root / "tail", tail=_TAIL)]
+    return [
+        [is_flagged(base, other, threshold) for base, other in pairs]
+        for pairs, threshold in (
+            (permutations(equal, 2), percent),
+            (product(equal, slow), percent),
+            (product(equal, tail), percent),
+            (product(equal, tail if _LIMIT in command else []), _OUT_OF_REACH),
+        )
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=whole(1), default=3, metavar="N", help="of equal settings")
+    parser.add_argument("--runs", type=whole(1), default=4, metavar="N", help="of equal settings")
     parser.add_argument(
         "--percent", type=argument_type(PositiveOrZero), default=5, help="for --fail-on-regression"
     )
+    parser.add_argument("--only", choices=_SHAPES, help="one row of the table")
     args = parser.parse_args()
 
-    print(f"{'flagged':<14}{'equal pairs':>12}{'20% slower':>12}")
-    for scenario, flags in _SCENARIOS.items():
+    print(f"Each of {args.runs} equal runs is the baseline of every other run in its row.")
+    columns = ("equal", "20% slower", "3x tail", "missed limit")
+    print(f"{'pairs flagged':<18}" + "".join(f"{name:>14}" for name in columns))
+    for name in [args.only] if args.only else _SHAPES:
         with tempfile.TemporaryDirectory() as scratch:
-            make = partial(make_runs, f"--scenario={scenario} {flags}")
-            equal, slow = make(1.0, args.runs, Path(scratch)), make(_SLOWDOWN, 1, Path(scratch))
-            verdicts = (
-                [is_flagged(base, other, args.percent) for base, other in pairs]
-                for pairs in (permutations(equal, 2), product(equal, slow))
-            )
-            cells = "".join(f"{f'{sum(own)} of {len(own)}':>12}" for own in verdicts)
-            print(f"{scenario:<14}{cells}", flush=True)
+            verdicts = measure(_SHAPES[name], Path(scratch), args.runs, args.percent)
+        cells = (f"{sum(own)} of {len(own)}" if own else "-" for own in verdicts)
+        print(f"{name:<18}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=html_path, metavar="FILE.html", help="(default: RUN_DIR/report.html)"
     )
+    parser.add_argument("--title", metavar="TEXT", help="the page's heading (default: the run's)")
 
 
 def html_path(text: str) -> Path:
@@ -40,5 +41,5 @@ def run(args: argparse.Namespace) -> Exit:
     if args.output and len(folders) > 1:
         raise SetupError(f"--output takes one run. Name {' or '.join(map(str, folders))}.")
     for folder in folders:
-        show(str(write_report(folder, args.output)))
+        show(str(write_report(folder, args.output, title=args.title)))
     return Exit.VALID

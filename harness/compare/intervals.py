@@ -7,6 +7,7 @@ a window, so the interval widens with the autocorrelation of consecutive windows
 """
 
 import math
+from statistics import NormalDist
 
 import numpy as np
 
@@ -49,7 +50,7 @@ def throughput_interval(run: Requests, base: Requests, ratio: float) -> Interval
 def percentile_interval(run: Column, base: Column, share: float, ratio: float) -> Interval | None:
     """Estimate by a block bootstrap over values in the order of arrival."""
     least = min(len(run), len(base))
-    if round(least * (1 - share)) < _FEWEST:
+    if (least if share <= 0.5 else round(least * (1 - share))) < _FEWEST:
         return None
     count = min(_WINDOWS, least)
     draws = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES)
@@ -64,18 +65,79 @@ def percentile_interval(run: Column, base: Column, share: float, ratio: float) -
     return _around(ratio, error, alone)
 
 
+def goodput_interval(run: Requests, base: Requests, ratio: float) -> Interval | None:
+    """Estimate from each window's share of requests within the limits, and from the throughput."""
+    count = min(_WINDOWS, len(run), len(base))
+    if count < _FEWEST:
+        return None
+    own, other = (
+        np.array([window.mean() for window in np.array_split(each.within_limits, count)])
+        for each in (run, base)
+    )
+    differences = own - other
+    of_share = _margin(_error_of_mean(differences), differences) / other.mean()
+    rates = throughput_interval(run[run.completed], base[base.completed], ratio)
+    margin = math.hypot(of_share, rates[1] - ratio if rates else 0)
+    return max(ratio - margin, 0.0), ratio + margin
+
+
+def widened(interval: Interval, ratio: float, checks: int) -> Interval:
+    """Widen an interval so that `checks` of them together mislead no more often than one."""
+    quantile = NormalDist().inv_cdf
+    factor = quantile(0.025 / checks) / quantile(0.025)
+    low, high = (ratio * (end / ratio) ** factor if ratio else end for end in interval)
+    return low, high
+
+
+def count_bursts(ms: Column, normal_ms: float, slow_ms: float, spans: Column | None) -> int:
+    """Count the separate bursts of slow requests, since one stall delays many in a row.
+
+    A burst ends at a request of normal speed. A stall in decoding spares a short reply between two
+    long ones, so requests whose `spans` of time overlap also belong to one burst.
+    """
+    slow = np.flatnonzero(ms > slow_ms)
+    normal_before = np.cumsum(ms <= normal_ms)[slow]
+    firsts = slow[np.diff(normal_before, prepend=-1) > 0]
+    if spans is None:
+        return len(firsts)
+    count, busy_until = 0, -math.inf
+    for start, end in spans[firsts].tolist():
+        if start > busy_until:
+            count, busy_until = count + 1, end
+    return count
+
+
+def chance_of_split(count: int, base_count: int, share: float = 0.5) -> float:
+    """Compute how often a run with this `share` of the requests gets so many of the events."""
+    total = count + base_count
+    return sum(
+        math.exp(
+            math.lgamma(total + 1)
+            - math.lgamma(own + 1)
+            - math.lgamma(total - own + 1)
+            + own * math.log(share)
+            + (total - own) * math.log1p(-share)
+        )
+        for own in range(count, total + 1)
+    )
+
+
 def _error_of_mean(values: Column) -> float:
     return float(np.std(values, ddof=1)) / math.sqrt(len(values))
 
 
 def _around(ratio: float, error: float, windows: Column) -> Interval:
     """Build the interval. `error` is the standard error of log(ratio) for independent windows."""
+    margin = _margin(error, windows)
+    return ratio * math.exp(-margin), ratio * math.exp(margin)
+
+
+def _margin(error: float, windows: Column) -> float:
     count, offsets = len(windows), windows - windows.mean()
     correlation = float(offsets[1:] @ offsets[:-1] / (offsets @ offsets or 1))
     correlation += (1 + 4 * correlation) / count  # Corrects the bias of a short series.
     correlation = min(max(correlation, 0.0), _MAX_CORRELATION)
-    margin = student(count - 1) * error * math.sqrt((1 + correlation) / (1 - correlation))
-    return ratio * math.exp(-margin), ratio * math.exp(margin)
+    return student(count - 1) * error * math.sqrt((1 + correlation) / (1 - correlation))
 
 
 def _window_times(requests: Requests, count: int) -> Column:

@@ -1,17 +1,19 @@
 """Lay out a comparison as a page, which is then written as text, Markdown or HTML."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from harness.compare.comparison import Change, Changes, Comparison
-from harness.compare.ratios import THROUGHPUT, MetricRatio, speed_ratios
-from harness.compare.sides import Side, have_same_samples, short_names
+from harness.compare.gate import Gate
+from harness.compare.ratios import ERROR_RATE, GOODPUT, THROUGHPUT, MetricRatio, Verdict
+from harness.compare.sides import Side
+from harness.compare.work import missing_levels, work_differences
 from harness.report.accuracy import LONGEST_PASSAGE, MOST_CARDS, cards_that_fit, prompt_texts
 from harness.report.charts import Axis, chart, colour, series
+from harness.report.heading import STATUS_TONES, shared_facts, warning_notes
 from harness.report.page import (
     Block,
     Card,
@@ -27,12 +29,8 @@ from harness.report.page import (
     flattened,
     notes,
 )
-from harness.report.run_page import STATUS_TONES
 from harness.report.series_page import pareto_chart
-from harness.results.stored_run import StoredRun, open_run
 from loadgen_harness.console import counted
-from loadgen_harness.errors import SetupError
-from loadgen_harness.folder import read_series
 from loadgen_harness.series import Sweep
 
 _CHANGES_LISTED = 10
@@ -48,34 +46,50 @@ _ACCURACY_NOTE = (
 )
 _POINTS = 400
 _TONES: dict[int, Tone] = {-1: "bad", 0: "plain", 1: "good"}
+_VERDICT_TONES: dict[Verdict, Tone] = {
+    "better": "good",
+    "worse": "bad",
+    "no clear difference": "plain",
+}
+_OF_SWEEPS = (THROUGHPUT, GOODPUT, ERROR_RATE, "TTFT p50", "TTFT p99", "TPOT p50", "ITL p99")
 
 
-def comparison_page(comparisons: Sequence[Comparison], percent: float | None) -> ReportPage:
+def comparison_page(comparisons: Sequence[Comparison], gate: Gate | None) -> ReportPage:
     sides = [comparisons[0].base, *(one.side for one in comparisons)]
-    verdict, opening = None, []
-    if percent is not None:
-        found = [text for one in comparisons for text in one.regressions(percent)]
-        unproven = [text for one in comparisons for text in one.unproven_regressions(percent)]
-        verdict = Cell(f"NO REGRESSION OVER {percent:g}%", tone="caution" if unproven else "good")
-        verdict = Cell("REGRESSION", tone="bad") if found else verdict
-        opening = notes("Regressions", found, "bad") + notes("Not proven", unproven, "caution")
     speed = _ratio_table(sides, [one.speed for one in comparisons])
     accuracy = _ratio_table(sides, [one.accuracy for one in comparisons])
+    sections = [
+        Section("Speed", speed and [*speed, _SPEED_NOTE]),
+        Section("Accuracy", accuracy and [*accuracy, _ACCURACY_NOTE]),
+        *(
+            Section(f"Answers of {one.side.name}", list(_answers(one, one.changes)))
+            for one in comparisons
+            if one.changes
+        ),
+    ]
+    return _page(sides, gate, [_statuses(sides), *warning_notes(warnings(comparisons))], sections)
+
+
+def _page(
+    sides: Sequence[Side], gate: Gate | None, opening: list[Block], sections: list[Section]
+) -> ReportPage:
+    verdict = None
+    if gate:
+        found, unproven = gate.messages("failed"), gate.messages("unproven")
+        verdict = Cell(f"NO REGRESSION OVER {gate.percent:g}%", tone="good")
+        verdict = Cell("REGRESSION", tone="bad") if found else verdict
+        opening = [
+            *notes("Regressions", found, "bad"),
+            *notes("Not proven", unproven, "caution", folded=True),
+            *opening,
+        ]
     return ReportPage(
         title="Comparison",
         subtitle=f"{', '.join(side.name for side in sides[1:])} against {sides[0].name}",
+        facts=shared_facts({side.name: side.timed for side in sides}, bool(sides[0].level)),
         verdict=verdict,
-        opening=[*opening, _statuses(sides), *notes("Warnings", _warnings(sides), "caution")],
-        sections=[
-            Section("Speed", speed and [*speed, _SPEED_NOTE]),
-            Section("Accuracy", accuracy and [*accuracy, _ACCURACY_NOTE]),
-            *(
-                Section(f"Answers of {one.side.name}", list(_answers(one, one.changes)))
-                for one in comparisons
-                if one.changes
-            ),
-            Section("Settings that differ", [_settings_that_differ(sides)]),
-        ],
+        opening=opening,
+        sections=[*sections, Section("Settings that differ", [_settings_that_differ(sides)])],
     )
 
 
@@ -97,25 +111,25 @@ def _statuses(sides: Sequence[Side]) -> Table:
     return Table(("Run", *(side.name for side in sides)), rows, numeric=False)
 
 
-def _warnings(sides: Sequence[Side]) -> Iterator[str]:
-    base, *others = sides
-    if len(scenarios := {side.timed.result.scenario for side in sides}) > 1:
-        yield "the scenarios differ, so the metrics do not measure the same thing"
-    elif scenarios & {"Server", "Interactive"}:
-        if len({side.timed.load.get("target_qps") for side in sides}) > 1:
-            yield "the arrival rates differ, and throughput and latency both follow the rate"
-        else:
-            yield "throughput follows the arrival rate, so a change of speed shows in latency"
-    if "accuracy" in base.runs and not all(have_same_samples(one, base) for one in others):
-        yield "the scores are means over different questions, so their ratios have no interval"
+def warnings(comparisons: Sequence[Comparison]) -> list[str]:
+    return list(dict.fromkeys(text for each in comparisons for text in _warnings(each)))
+
+
+def _warnings(comparison: Comparison) -> Iterator[str]:
+    side, base = comparison.side, comparison.base
+    yield from (f"{side.name} did other work: {text}" for text in work_differences(side, base))
+    if base.timed.arrival_rate and base.timed.arrival_rate == side.timed.arrival_rate:
+        yield "throughput follows the arrival rate, so a change of speed shows in latency"
+    if side.timed.limits != base.timed.limits:
+        yield "the latency limits differ, so goodput is not judged"
     if "performance" not in base.runs:
         yield "speed is that of the accuracy runs; to measure it, use --mode performance"
-    for side in sides:
-        for result in (run.result for run in side.runs.values()):
+    for each in (base, side):
+        for result in (run.result for run in each.runs.values()):
             if result.compliance:
-                yield f"{side.name}: is a run of {result.compliance}, which does not measure speed"
+                yield f"{each.name}: is a run of {result.compliance}, which does not measure speed"
             causes = result.reasons if result.status != "invalid" else []
-            yield from (f"{side.name}: {text}" for text in (*causes, *result.warnings))
+            yield from (f"{each.name}: {text}" for text in (*causes, *result.warnings))
 
 
 def _ratio_table(sides: Sequence[Side], columns: Sequence[Sequence[MetricRatio]]) -> list[Block]:
@@ -132,22 +146,16 @@ def _ratio_table(sides: Sequence[Side], columns: Sequence[Sequence[MetricRatio]]
 
 
 def _ratio(metric: MetricRatio) -> Cell:
-    if metric.ratio is None:
-        return Cell("-")
-    text = f"{metric.ratio:.3f}x"
-    if metric.better is None:
+    text = "-" if metric.ratio is None else f"{metric.ratio:.3f}x"
+    if metric.verdict is None:
         return Cell(text)
-    if metric.value == metric.base:
-        return Cell(text, "the same")
-    if metric.interval is None:
-        return Cell(text, "no interval")
-    span = "{:.3f} to {:.3f}".format(*metric.interval)
-    if metric.is_noise:
-        return Cell(text, f"{span}, within noise")
-    if metric.is_negligible:
-        return Cell(text, f"{span}, about equal")
-    tone: Tone = "bad" if metric.loss_percent > 0 else "good"
-    return Cell(text, f"{span}, {'worse' if tone == 'bad' else 'better'}", tone)
+    reason = metric.why_unclear
+    detail = f"{metric.verdict}: {reason}" if reason else str(metric.verdict)
+    if metric.evidence and not reason and (metric.is_noise or not metric.interval):
+        detail += f": {metric.evidence}"
+    elif metric.interval:
+        detail = "{:.3f} to {:.3f}, ".format(*metric.interval) + detail
+    return Cell(text, detail, _VERDICT_TONES[metric.verdict])
 
 
 def _answers(comparison: Comparison, changes: Changes) -> Iterator[Block]:
@@ -204,6 +212,7 @@ def _described(side: Side, mode: str) -> dict[str, str]:
     described = names | flattened(result.settings) | flattened(result.system, "system.")
     if result.settings.get("self_sized"):  # Then it is a measurement, and differs every time.
         described.pop("loadgen.target_qps", None)
+    described.pop("title", None)
     return described
 
 
@@ -263,33 +272,24 @@ def _marked(name: str, text: str, change: Change) -> Passage:
     return Passage(name, *(clipped(part, LONGEST_PASSAGE // 2) for part in parts))
 
 
-def sweeps_page(folders: Sequence[Path]) -> ReportPage:
-    """Lay out the sweeps' Pareto curves, and their throughput at each shared concurrency."""
-    names = short_names(folders)
-    sweeps = [each for each in map(read_series, folders) if isinstance(each, Sweep)]
-    base, *others = levels = [
-        {p.concurrency: open_run(folder / p.folder) for p in sweep.points if p.tokens_per_s}
-        for folder, sweep in zip(folders, sweeps, strict=True)
-    ]
-    if not (shared := [level for level in base if all(level in own for own in others)]):
-        raise SetupError("the sweeps share no finished level. Give them the same --concurrency.")
-    sides = [
-        Side(name, {"performance": own[shared[0]]}) for name, own in zip(names, levels, strict=True)
-    ]
-    table = _ratio_table(sides, [list(_throughputs(own, base)) for own in others])
-    curves = pareto_chart(dict(zip(names, sweeps, strict=True)))
-    return ReportPage(
-        title="Comparison",
-        subtitle=f"{', '.join(names[1:])} against {names[0]}",
-        sections=[
-            Section(THROUGHPUT, [*table, _SPEED_NOTE, curves]),
-            Section("Settings that differ", [_settings_that_differ(sides)]),
-        ],
-    )
-
-
-def _throughputs(own: dict[int, StoredRun], base: dict[int, StoredRun]) -> Iterator[MetricRatio]:
-    for level in sorted(base.keys() & own.keys()):
-        for metric in speed_ratios(own[level], base[level]):
-            if metric.name == THROUGHPUT:
-                yield replace(metric, name=f"Concurrency {level:,}")
+def sweeps_page(
+    sweeps: Mapping[str, Sweep], comparisons: Sequence[Comparison], gate: Gate | None
+) -> ReportPage:
+    """Lay out the sweeps' Pareto curves, and the main metrics at each shared concurrency."""
+    first = [each for each in comparisons if each.side.level == comparisons[0].side.level]
+    sides = [first[0].base, *(each.side for each in first)]
+    sections = []
+    for name in _OF_SWEEPS:
+        columns = [
+            [
+                replace(metric, name=f"Concurrency {each.side.level:,}")
+                for each in comparisons
+                for metric in each.speed
+                if (each.side.name, metric.name) == (side.name, name)
+            ]
+            for side in sides[1:]
+        ]
+        table = _ratio_table(sides, columns)
+        sections.append(Section(name, [*table, _SPEED_NOTE] if name == THROUGHPUT else table))
+    found = [*warnings(comparisons), *missing_levels(sweeps)]
+    return _page(sides, gate, [pareto_chart(sweeps), *warning_notes(found)], sections)

@@ -1,5 +1,6 @@
 """Compute each metric of a run as a ratio to the baseline's."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,17 +18,17 @@ from harness.results.stored_run import StoredRun
 from harness.results.summary import format_ms
 from loadgen_harness.result import RunResult
 
-THROUGHPUT = "Output tokens/s"
-_RANKS = {"TTFT": (50, 99), "TPOT": (50, 99), "Latency": (50, 90)}
-_GATED = {
-    "Offline": (THROUGHPUT,),
-    "SingleStream": (THROUGHPUT, "TTFT p50", "TPOT p50", "Latency p90"),
-}
-_SERVER_GATED = (THROUGHPUT, "TTFT p50", "TPOT p50")
-_SERVER_TAILS = ("TTFT p99", "TPOT p99")
+Verdict = Literal["better", "worse", "no clear difference"]
+
+THROUGHPUT, GOODPUT, ERROR_RATE = "Output tokens/s", "Goodput, requests/s", "Error rate, %"
+_RANKS = {"TTFT": (50, 90, 99), "TPOT": (50, 90, 99), "Latency": (50, 90)}
 _NEGLIGIBLE_SHARE = 0.01
 _TIMER_MS = 1.0
 _FEWEST_FOR_A_TREND = 40
+_GROSS_RATIO = 2
+_CHANCE_OF_BURSTS = 0.13
+"""Three bursts against none are enough, since each must also be grossly slow."""
+_CHANCE_OF_FAILURES = 0.05
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,9 +41,11 @@ class MetricRatio:
     better: Literal["higher", "lower"] | None = None
     """Which direction is better. None for a metric that is only shown."""
     resolution: float = 0.0
-    """The difference that identical runs can show, however steady each is."""
-    role: Literal["gated", "reported"] | None = None
-    """Whether a loss fails `--fail-on-regression`, or is only pointed out."""
+    """The difference that the client's own delays can cause, however steady each run is."""
+    evidence: str = ""
+    """Counts of requests that show the difference to be real, whatever the interval says."""
+    role: Literal["typical", "tail", "count", "score"] | None = None
+    """What `--fail-on-regression` takes it for. None for a metric that cannot fail."""
 
     @property
     def ratio(self) -> float | None:
@@ -53,14 +56,38 @@ class MetricRatio:
         return self.interval is not None and self.interval[0] - 1e-9 <= 1 <= self.interval[1] + 1e-9
 
     @property
-    def is_negligible(self) -> bool:
-        return abs(self.value - self.base) <= self.resolution
-
-    @property
     def loss_percent(self) -> float:
         """How much worse it is than the baseline's. A gain is negative."""
-        change = 100 * ((1 if self.ratio is None else self.ratio) - 1)
-        return -change if self.better == "higher" else change
+        ratio = (math.inf if self.value else 1) if self.ratio is None else self.ratio
+        return 100 * (1 - ratio if self.better == "higher" else ratio - 1)
+
+    @property
+    def why_negligible(self) -> str | None:
+        if self.value == self.base:
+            return "the same"
+        if self.role != "score" and abs(self.loss_percent) <= 100 * _NEGLIGIBLE_SHARE:
+            return f"under {_NEGLIGIBLE_SHARE:.0%}"
+        if abs(self.value - self.base) <= self.resolution:
+            return f"within the client's timing error of {format_ms(self.resolution)}"
+        return None
+
+    @property
+    def why_unclear(self) -> str | None:
+        if self.why_negligible or self.evidence:
+            return self.why_negligible
+        if self.role == "count":
+            return "too few failures to tell"
+        if self.interval is None:
+            return "no interval" if self.role == "score" else "too few requests to tell"
+        return "within noise" if self.is_noise else None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        if self.better is None:
+            return None
+        if self.why_unclear:
+            return "no clear difference"
+        return "worse" if self.loss_percent > 0 else "better"
 
     def shown(self, value: float) -> str:
         return format_ms(value) if self.is_time else f"{value:,.2f}"
@@ -76,41 +103,95 @@ def speed_ratios(run: StoredRun, base: StoredRun) -> Iterator[MetricRatio]:
             base=other.tokens_per_s,
             interval=intervals.throughput_interval(run.completed, base.completed, ratio),
             better="higher",
-            resolution=_NEGLIGIBLE_SHARE * other.tokens_per_s,
-            role="gated",
+            role="typical",
         )
     if own.requests_per_s and other.requests_per_s:
         yield MetricRatio(name="Requests/s", value=own.requests_per_s, base=other.requests_per_s)
+    yield from _goodput(run, base)
+    yield from _error_rate(run, base)
     yield from _times(run, base)
     yield from _reply_ratios(own, other)
+
+
+def _goodput(run: StoredRun, base: StoredRun) -> Iterator[MetricRatio]:
+    if run.goodput_per_s is None or base.goodput_per_s is None:
+        return
+    metric = MetricRatio(name=GOODPUT, value=run.goodput_per_s, base=base.goodput_per_s)
+    if run.limits == base.limits and metric.ratio is not None and base.measured.within_limits.any():
+        interval = intervals.goodput_interval(run.measured, base.measured, metric.ratio)
+        metric = replace(metric, interval=interval, better="higher", role="typical")
+    yield metric
+
+
+def _error_rate(run: StoredRun, base: StoredRun) -> Iterator[MetricRatio]:
+    own, other = (each.result.request_counts for each in (run, base))
+    if not (own.issued and other.issued and own.failed + other.failed):
+        return
+    share = own.issued / (own.issued + other.issued)
+    chance = min(
+        intervals.chance_of_split(own.failed, other.failed, share),
+        intervals.chance_of_split(other.failed, own.failed, 1 - share),
+    )
+    counts = (
+        f"{own.failed:,} of {own.issued:,} failed, against {other.failed:,} of {other.issued:,}"
+    )
+    yield MetricRatio(
+        name=ERROR_RATE,
+        value=100 * own.failed / own.issued,
+        base=100 * other.failed / other.issued,
+        better="lower",
+        evidence=counts if chance < _CHANCE_OF_FAILURES else "",
+        role="count",
+    )
 
 
 def _times(run: StoredRun, base: StoredRun) -> Iterator[MetricRatio]:
     own, other = run.result, base.result
     # In a growing queue each wait includes all earlier ones, so they are not separate samples.
     is_queue = _is_queueing(run) and _is_queueing(base)
-    error_ms = max(_timing_error_ms(run), _timing_error_ms(base))
     tokens = max(other.tokens.output / (other.request_counts.completed or 1), 1)
     for name, ranks in _RANKS.items():
         key = f"{name.lower()}_ms"
         if not (getattr(own, key) and getattr(other, key)):
             continue
-        columns = run.completed.values_of(key), base.completed.values_of(key)
+        columns = run.times_ms(key), base.times_ms(key)
         for rank in ranks:
             ms, base_ms = (getattr(getattr(one, key), f"p{rank}") for one in (own, other))
             metric = MetricRatio(name=f"{name} p{rank}", value=ms, base=base_ms, is_time=True)
-            if (is_queue and name != "TPOT") or metric.ratio is None:
+            if (is_queue and name in ("TTFT", "Latency")) or metric.ratio is None:
                 yield metric
                 continue
+            error_ms = max(_timing_error_ms(run, rank), _timing_error_ms(base, rank))
             yield replace(
                 metric,
                 interval=intervals.percentile_interval(*columns, rank / 100, metric.ratio),
                 better="lower",
-                resolution=max(
-                    _NEGLIGIBLE_SHARE * base_ms, error_ms / (tokens if name == "TPOT" else 1)
-                ),
-                role=_role(metric.name, other.scenario),
+                resolution=error_ms / (tokens if name == "TPOT" else 1),
+                evidence=_slow_bursts(run, base, key, metric) if rank > 50 else "",
+                role=_role(name, rank, base),
             )
+
+
+def _slow_bursts(run: StoredRun, base: StoredRun, key: str, tail: MetricRatio) -> str:
+    """Describe a gross difference in a tail, if it recurs too often for a stall to explain it."""
+    low, high = sorted((tail.value, tail.base))
+    if high < _GROSS_RATIO * low:
+        return ""
+    slow_ms, counts = math.sqrt(low * high), []
+    for requests in (run.completed, base.completed):
+        spans = np.column_stack([requests.sent_s, requests.done_s])
+        ms = getattr(requests, key)
+        counts.append(intervals.count_bursts(ms, low, slow_ms, None if key == "ttft_ms" else spans))
+    sizes = len(run.completed), len(base.completed)
+    slower = int(tail.value < tail.base)
+    if not all(sizes):
+        return ""
+    chance = intervals.chance_of_split(
+        counts[slower], counts[1 - slower], sizes[slower] / sum(sizes)
+    )
+    if chance > _CHANCE_OF_BURSTS:
+        return ""
+    return f"over {format_ms(slow_ms)} at {counts[0]:,} separate times, against {counts[1]:,}"
 
 
 def _reply_ratios(own: RunResult, other: RunResult) -> Iterator[MetricRatio]:
@@ -138,19 +219,22 @@ def _is_queueing(run: StoredRun) -> bool:
     return bool(quarters == sorted(quarters) and quarters[-1] > 4 * quarters[0])
 
 
-def _timing_error_ms(run: StoredRun) -> float:
+def _timing_error_ms(run: StoredRun, rank: int) -> float:
     """Estimate the client's own delay: the measured send lag, and as much again on receiving."""
     lag = run.result.client.send_lag_ms
-    if lag is None or run.is_burst or run.result.settings.get("max_concurrency"):
+    is_held_back = run.result.settings.get("max_concurrency") and not run.concurrency
+    if lag is None or run.is_burst or is_held_back:
         return _TIMER_MS  # The lag is then a wait for the backend.
-    return max(2 * lag.mean, _TIMER_MS)
+    return max(2 * lag.mean, 2 * getattr(lag, f"p{rank}"), _TIMER_MS)
 
 
-def _role(name: str, scenario: str) -> Literal["gated", "reported"] | None:
-    """Choose a metric's role. One stall moves a p99, so Server gates it only by its limit."""
-    if name in _GATED.get(scenario, _SERVER_GATED):
-        return "gated"
-    return "reported" if scenario not in _GATED and name in _SERVER_TAILS else None
+def _role(name: str, rank: int, base: StoredRun) -> Literal["typical", "tail"] | None:
+    """Choose how a time is gated. Offline may trade all of them for throughput."""
+    if base.is_burst:
+        return None
+    if name == "Latency":
+        return "typical" if (base.result.scenario, rank) == ("SingleStream", 90) else None
+    return "typical" if rank == 50 else "tail"
 
 
 def accuracy_ratios(side: Side, base: Side) -> Iterator[MetricRatio]:
@@ -180,7 +264,7 @@ def accuracy_ratios(side: Side, base: Side) -> Iterator[MetricRatio]:
                 base=other[name],
                 interval=interval,
                 better="higher",
-                role="gated",
+                role="score",
             )
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,18 +10,21 @@ from pathlib import Path
 from harness.results.answers import read_prompts
 from harness.results.stored_run import StoredRun, open_run
 from loadgen_harness.errors import SetupError
-from loadgen_harness.folder import find_runs, is_run, is_series, name_a_run
+from loadgen_harness.folder import find_runs, is_run, is_series, name_a_run, read_series
 from loadgen_harness.result import MODES
+from loadgen_harness.series import Sweep
 
 _WHAT_PICKS_PROMPTS = ("dataset_sha256", "prompt_column", "benchmark", "skip_samples")
 
 
 @dataclass(frozen=True)
 class Side:
-    """One folder of the command line. After `--mode both` it has two runs."""
+    """One folder of the command line, or one level of it. After `--mode both` it has two runs."""
 
     name: str
     runs: dict[str, StoredRun]
+    level: int | None = None
+    """Its concurrency, if it is a level of a sweep."""
 
     @property
     def timed(self) -> StoredRun:
@@ -51,6 +54,34 @@ def read_sides(paths: Sequence[Path]) -> list[Side]:
     return [
         Side(name, {mode: own[mode] for mode in shared})
         for name, own in zip(short_names(paths), found, strict=True)
+    ]
+
+
+def read_sweeps(paths: Sequence[Path]) -> dict[str, Sweep]:
+    """Read the sweeps by name, or none unless every folder is one."""
+    if not all((path / Sweep.FILE).is_file() for path in paths):
+        return {}
+    records = zip(short_names(paths), map(read_series, paths), strict=True)
+    return {name: record for name, record in records if isinstance(record, Sweep)}
+
+
+def read_levels(paths: Sequence[Path], sweeps: Mapping[str, Sweep]) -> list[list[Side]]:
+    """Open, for each level that all the sweeps reached and the baseline finished, their runs."""
+    folders = [
+        {point.concurrency: path / point.folder for point in sweep.points}
+        for path, sweep in zip(paths, sweeps.values(), strict=True)
+    ]
+    finished = (
+        each.concurrency for each in next(iter(sweeps.values())).points if each.tokens_per_s
+    )
+    if not (shared := [level for level in finished if all(level in own for own in folders)]):
+        raise SetupError("the sweeps share no finished level. Give them the same --concurrency.")
+    return [
+        [
+            Side(name, {"performance": _read(own[level])}, level)
+            for name, own in zip(sweeps, folders, strict=True)
+        ]
+        for level in shared
     ]
 
 
@@ -85,8 +116,11 @@ def _source(side: Side) -> list[object]:
 def _read(folder: Path) -> StoredRun:
     if is_series(folder):
         raise SetupError(
-            f"{folder}: holds a peak search or a sweep, not one run. {name_a_run(folder)}"
+            f"{folder}: holds a peak search or a sweep, not one run. A sweep can be compared only "
+            f"with other sweeps. {name_a_run(folder)}"
         )
+    if not folder.is_dir():
+        raise SetupError(f"{folder}: is missing. Use the folder as the sweep wrote it.")
     if not is_run(folder):
         raise SetupError(
             f"{folder}: holds only LoadGen's logs, which lack the requests that a comparison "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from accuracy.aggregate import Estimate, ScoreBounds
 from dataset import DatasetError, load_tokenizer
-from harness.report.charts import CATEGORIES, Axis, bars, chart, colour
+from harness.report.charts import CATEGORIES, Axis, chart, colour, estimates
 from harness.report.page import (
     Block,
     Card,
@@ -77,7 +77,7 @@ def _scores(run: StoredRun) -> Iterator[Block]:
         drawn = subsets[:_SUBSETS_DRAWN]
         metrics = [name for name in scores.totals if name not in _MINOR_ROUGE]
         traces = [
-            bars(
+            estimates(
                 metric,
                 [name for name, _ in own],
                 [estimate.value for _, estimate in own],
@@ -102,8 +102,8 @@ def _scores(run: StoredRun) -> Iterator[Block]:
     yield from notes("About these scores", [*scores.notes, *faults])
 
 
-def _size(estimates: dict[str, Estimate]) -> int:
-    return max((estimate.samples for estimate in estimates.values()), default=0)
+def _size(scores: dict[str, Estimate]) -> int:
+    return max((estimate.samples for estimate in scores.values()), default=0)
 
 
 def _estimate(estimate: Estimate | None) -> Cell:

@@ -76,15 +76,9 @@ def limit_line(ms: float, x: Sequence[float]) -> Trace:
 
 
 def bars(
-    name: str,
-    labels: Sequence[str],
-    values: Sequence[float],
-    paint: str = colour(0),
-    intervals: Sequence[tuple[float, float] | None] = (),
+    name: str, labels: Sequence[str], values: Sequence[float], paint: str = colour(0)
 ) -> Trace:
     """Make horizontal bars, so that long labels fit. Their y axis is `CATEGORIES`."""
-    # Whiskers have no caps, or a missing interval would be drawn as one of no width.
-    ends = [(v, each or (math.nan, math.nan)) for v, each in zip(values, intervals, strict=False)]
     return {
         "type": "bar",
         "orientation": "h",
@@ -92,15 +86,33 @@ def bars(
         "y": _distinct(map(_label, labels)),
         "x": _rounded(values),
         "marker": {"color": paint},
+        "texttemplate": "%{x:,.3~r}",
+        "hovertemplate": "%{y}: %{x}",
+    }
+
+
+def estimates(
+    name: str,
+    labels: Sequence[str],
+    values: Sequence[float],
+    paint: str,
+    intervals: Sequence[tuple[float, float] | None],
+) -> Trace:
+    """Make dots with whiskers. Beside bars, the whisker of a score of 0 would pass for a bar."""
+    # Whiskers have no caps, or a missing interval would be drawn as one of no width.
+    ends = [(v, each or (math.nan, math.nan)) for v, each in zip(values, intervals, strict=True)]
+    return bars(name, labels, values) | {
+        "type": "scatter",
+        "mode": "markers",
+        "marker": {"color": paint, "size": 10},
+        "cliponaxis": False,
         "error_x": {
-            "visible": bool(ends),
             "array": _rounded(high - value for value, (_, high) in ends),
             "arrayminus": _rounded(value - low for value, (low, _) in ends),
-            "color": INK,
-            "thickness": 1.5,
+            "color": paint,
+            "thickness": 1,
             "width": 0,
         },
-        "hovertemplate": "%{y}: %{x}",
     }
 
 
@@ -115,6 +127,7 @@ def chart(
         "paper_bgcolor": "--card",
         "plot_bgcolor": "--card",
         "hovermode": "closest",
+        "scattermode": "group" if y.kind == "category" else "overlay",
         "hoverlabel": {"namelength": -1},
         "showlegend": len(traces) > 1,
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},

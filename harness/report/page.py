@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Tone = Literal["plain", "good", "caution", "bad"]
@@ -14,6 +14,8 @@ class Notes:
     title: str
     items: Sequence[str]
     tone: Tone = "plain"
+    folded: bool = False
+    """Whether HTML shows one line, which opens on a click."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,16 +94,26 @@ class Section:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReportPage:
     title: str
+    kind: str = ""
+    """The default title, where the user's has replaced it."""
     subtitle: str
+    facts: Mapping[str, str] = field(default_factory=dict)
+    """What was measured, by label."""
     verdict: Cell | None = None
     opening: Sequence[Block] = ()
     sections: Sequence[Section] = ()
     """A section with no blocks is not shown."""
 
+    def titled(self, title: str | None) -> "ReportPage":
+        """Put the user's title first, and the kind of page under it."""
+        return replace(self, title=title, kind=self.kind or self.title) if title else self
 
-def notes(title: str, items: Iterable[str], tone: Tone = "plain") -> list[Notes]:
+
+def notes(
+    title: str, items: Iterable[str], tone: Tone = "plain", *, folded: bool = False
+) -> list[Notes]:
     """Make a block of notes, or none if there are no items."""
-    return [Notes(title, listed, tone)] if (listed := list(items)) else []
+    return [Notes(title, listed, tone, folded)] if (listed := list(items)) else []
 
 
 def clipped(text: str, most: int) -> str:

@@ -7,41 +7,33 @@ from accuracy.output import some_of
 from harness.report import timing
 from harness.report.accuracy import accuracy_sections, accuracy_tiles
 from harness.report.charts import CATEGORIES, Axis, bars, chart, colour
+from harness.report.heading import STATUS_TONES, finding_notes, run_facts
 from harness.report.page import (
     Block,
     Cell,
-    Notes,
     ReportPage,
     Section,
     Table,
     Tiles,
-    Tone,
     clipped,
-    notes,
     settings_table,
 )
 from harness.results.metrics import Limits, goodput
 from harness.results.stored_run import StoredRun
-from harness.results.summary import format_ms, what_ran
+from harness.results.summary import format_ms
 from loadgen_harness.console import counted
 from loadgen_harness.result import LatencyStats, RunResult
-from loadgen_harness.series import SeriesRecord
 
-STATUS_TONES: dict[str, Tone] = {
-    "valid": "good",
-    "invalid": "bad",
-    "failed": "bad",
-    "interrupted": "caution",
-}
 _MOST_ERRORS = 20
+_NOTABLE_SPREAD = 1.1
 
 
 def run_page(run: StoredRun) -> ReportPage:
     result = run.result
-    subtitle = what_ran(result.model, result.backend, result.benchmark)
     return ReportPage(
         title=_title(result),
-        subtitle=subtitle if result.model else str(run.folder),
+        subtitle=f"Benchmark {result.benchmark}" if result.model else str(run.folder),
+        facts=run_facts(run),
         verdict=Cell(result.status.upper(), tone=STATUS_TONES[result.status]),
         opening=[Tiles(dict(_headlines(run))), *finding_notes(result)],
         sections=[
@@ -58,15 +50,7 @@ def run_page(run: StoredRun) -> ReportPage:
                 + settings_table("System", result.system),
             ),
         ],
-    )
-
-
-def finding_notes(result: RunResult | SeriesRecord) -> list[Notes]:
-    return [
-        *notes("Why it is not valid", result.reasons, STATUS_TONES[result.status]),
-        *notes("Warnings", result.warnings, "caution"),
-        *notes("Deviations from the benchmark's rules", result.deviations),
-    ]
+    ).titled(result.settings.get("title"))
 
 
 def _title(result: RunResult) -> str:
@@ -149,11 +133,13 @@ def _latency(run: StoredRun) -> Iterator[Block]:
     )
     if run.is_burst:
         yield "Offline schedules every request at once, so TTFT is mostly time in the queue."
-    if len(good):
-        limit_ms, length = run.limit_ms("TTFT"), Axis("prompt tokens", from_zero=False)
+    limit_ms = run.limit_ms("TTFT")
+    if len(good) and good.input_tokens.max() > _NOTABLE_SPREAD * good.input_tokens.min():
+        length = Axis("prompt tokens", from_zero=False)
         yield timing.ttft_against(
             "TTFT against prompt length", length, good.input_tokens, good, limit_ms
         )
+    if len(good) > 1 and not run.is_burst:
         yield timing.ttft_against(
             "TTFT over time", Axis("sent at (s)"), good.sent_s, good, limit_ms
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness.report.charts import BAD, FAINT, INK, Axis, Trace, chart, colour, limit_line, series
+from harness.report.heading import STATUS_TONES, finding_notes, run_facts
 from harness.report.page import (
     Block,
     Cell,
@@ -15,10 +16,11 @@ from harness.report.page import (
     notes,
     settings_table,
 )
-from harness.report.run_page import STATUS_TONES, finding_notes, limit_cell, p99_cell
+from harness.report.run_page import limit_cell, p99_cell
 from harness.report.text import as_terminal
-from harness.results.summary import what_ran
-from loadgen_harness.folder import REPORT, read_series
+from harness.results.stored_run import open_run
+from harness.results.summary import format_ms, what_ran
+from loadgen_harness.folder import REPORT, is_run, read_series
 from loadgen_harness.series import Peak, Point, Probe, Sweep
 
 _LABEL = 25
@@ -27,28 +29,38 @@ _RATE = "target rate (requests/s)"
 
 def series_page(folder: Path) -> ReportPage:
     record = read_series(folder)
-    title, headlines, sections = _parts(record)
+    title, headlines, charts, table = _parts(record)
     return ReportPage(
         title=title,
-        subtitle=what_ran(record.model, record.backend, record.benchmark),
+        subtitle=f"Benchmark {record.benchmark}",
+        facts=_facts(record, folder),
         verdict=Cell(record.status.upper(), tone=STATUS_TONES[record.status]),
         opening=[
             *([Tiles(headlines)] if headlines else []),
             *notes("For user.conf", _user_conf(record), "good"),
             *finding_notes(record),
         ],
-        sections=[*sections, Section("Settings", settings_table("Setting", record.work))],
+        sections=[charts, table, Section("Settings", settings_table("Setting", record.work))],
     )
+
+
+def _facts(record: Peak | Sweep, folder: Path) -> dict[str, str]:
+    """Say what was measured, from the shortest of the runs that finished."""
+    runs: Sequence[Probe | Point] = record.probes if isinstance(record, Peak) else record.points
+    kept = [each for each in runs if each.tokens_per_s and is_run(folder / each.folder)]
+    if not kept:
+        return {"Model": f"{record.model} ({record.backend})"}
+    shortest = min(kept, key=lambda each: each.requests)
+    return run_facts(open_run(folder / shortest.folder), is_level=True)
 
 
 def series_text(record: Peak | Sweep, folder: Path) -> str:
     """Format for the terminal, with the headline numbers last, where they stay in view."""
-    title, headlines, sections = _parts(record)
-    tables = [b for section in sections for b in section.blocks if isinstance(b, Table)]
+    title, headlines, _, table = _parts(record)
     page = ReportPage(
         title=f"{title}, {record.status.upper()}",
         subtitle=what_ran(record.model, record.backend, record.benchmark),
-        opening=[*tables, *finding_notes(record)],
+        opening=[*table.blocks, *finding_notes(record)],
     )
     lines = {label: f"{cell.text} ({cell.detail})" for label, cell in headlines.items()}
     lines["Saved in"] = str(folder)
@@ -57,14 +69,14 @@ def series_text(record: Peak | Sweep, folder: Path) -> str:
     return "\n" + "\n\n".join([as_terminal(page), text, *conf])
 
 
-def _parts(record: Peak | Sweep) -> tuple[str, dict[str, Cell], list[Section]]:
+def _parts(record: Peak | Sweep) -> tuple[str, dict[str, Cell], Section, Section]:
     if isinstance(record, Peak):
         charts = Section("Latency by request rate", list(_peak_charts(record)))
-        table = Section("Probes", [_probe_table(record)] if record.probes else [])
-        return f"{record.scenario} peak", _peak_headlines(record), [charts, table]
+        table = Section("Probes", list(_probes(record)))
+        return f"{record.scenario} peak", _peak_headlines(record), charts, table
     charts = Section("Pareto curve", list(_sweep_charts(record)))
     table = Section("Concurrency levels", [_level_table(record.points)] if record.points else [])
-    return "Concurrency sweep", _sweep_headlines(record), [charts, table]
+    return "Concurrency sweep", _sweep_headlines(record), charts, table
 
 
 def _user_conf(record: Peak | Sweep) -> list[str]:
@@ -103,6 +115,32 @@ def outcome_of(probe: Probe) -> Cell:
     return Cell("unfinished", tone="caution")
 
 
+def why_over(probe: Probe, peak: Peak) -> str | None:
+    """Explain a probe that is over a limit although its p99 is under it."""
+    times = {
+        "TTFT": (probe.ttft_ms, peak.ttft_limit_ms),
+        "TPOT": (probe.tpot_ms, peak.tpot_limit_ms),
+    }
+    stats, limit_ms = times.get(probe.cause or "", (None, 0))
+    if stats is None or stats.p99 > limit_ms:
+        return None
+    text = (
+        f"its p99 {probe.cause} of {format_ms(stats.p99)} is under the limit of "
+        f"{format_ms(limit_ms)}, but its slowest request took {format_ms(stats.max)}, and to trust "
+        "a p99 LoadGen needs clearly fewer than 1% of requests over the limit"
+    )
+    return f"{text} ({probe.reasons[0]})" if probe.reasons else text
+
+
+def _probes(peak: Peak) -> Iterator[Block]:
+    if peak.probes:
+        yield _probe_table(peak)
+    whys = ((probe.folder, why_over(probe, peak)) for probe in peak.probes)
+    yield from notes(
+        "Over a limit with a p99 under it", (f"{name}: {why}" for name, why in whys if why)
+    )
+
+
 def _probe_table(peak: Peak) -> Table:
     rows: list[Sequence[str | Cell]] = [
         (
@@ -117,7 +155,16 @@ def _probe_table(peak: Peak) -> Table:
         for probe in peak.probes
     ]
     return Table(
-        ("Probe", "Requests/s", "Outcome", "Sent", "TTFT p99", "TPOT p99", "Goodput"), rows
+        (
+            "Probe",
+            "Target, requests/s",
+            "Outcome",
+            "Requests sent",
+            "TTFT p99",
+            "TPOT p99",
+            "Goodput, requests/s",
+        ),
+        rows,
     )
 
 
@@ -211,7 +258,7 @@ def _curve(name: str, points: Sequence[Point], speed: str, paint: str) -> Trace:
     levels = [f"{point.concurrency:,}" for point in points]
     x, y = [getattr(point, speed) for point in points], [point.tokens_per_s for point in points]
     trace = series(name, x, y, "joined", paint, labels=(f"concurrency {n}" for n in levels))
-    marks = {"text": levels, "textposition": "top right", "cliponaxis": False}
+    marks = {"text": levels, "textposition": "middle center", "cliponaxis": False}
     return trace | marks | {"mode": "lines+markers+text"}
 
 
@@ -219,7 +266,8 @@ def _sweep_charts(sweep: Sweep) -> Iterator[Block]:
     if not (points := _measured(sweep)):
         return
     yield pareto_chart({"end to end": sweep})
-    levels = [point.concurrency for point in points]
+    if len(levels := [point.concurrency for point in points]) < 2:
+        return
 
     def by_level(title: str, y: Axis, traces: Sequence[Trace], caption: str = "") -> Chart:
         drawn = chart(title, Axis("concurrency", "log"), y, traces, caption)
@@ -254,7 +302,7 @@ def _level_table(points: Sequence[Point]) -> Table:
         )
         for point in points
     ]
-    speeds = ("Tokens/s", "Per user", "Decode only", "TTFT p99", "TPOT p99")
+    speeds = ("Tokens/s", "Tokens/s per user", "Decode tokens/s per user", "TTFT p99", "TPOT p99")
     return Table(("Concurrency", *speeds, *["Tokens/step"] * drafts, "Requests", "Status"), rows)
 
 

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from harness.report.page import Block, Cell, Notes, ReportPage, Table
+from harness.report.page import Block, Cell, Chart, Notes, ReportPage, Table
 from submission_checker.findings import printable
 
 _WIDTH = 98
@@ -12,9 +12,9 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|(?<=:)/|(?<=w
 
 
 def as_terminal(page: ReportPage) -> str:
-    lines = [f"{page.title}: {printable(page.subtitle)}"]
+    lines = [printable(f"{page.title}: {page.subtitle}")]
     for title, blocks in (("", page.opening), *((one.title, one.blocks) for one in page.sections)):
-        if blocks:
+        if blocks := [block for block in blocks if not isinstance(block, Chart)]:
             lines += ["", printable(title)] if title else []
             for block in blocks:
                 lines += [""] * (not title or block is not blocks[0])
@@ -24,13 +24,14 @@ def as_terminal(page: ReportPage) -> str:
 
 def as_markdown(page: ReportPage) -> str:
     verdict = f" **{page.verdict.text}**" if page.verdict else ""
-    parts = [f"## {page.title}", f"{markdown_text(page.subtitle)}.{verdict}"]
+    parts = [f"## {markdown_text(page.title)}", f"{markdown_text(page.subtitle)}.{verdict}"]
+    parts.append("\n".join(f"- {name}: {markdown_text(text)}" for name, text in page.facts.items()))
     parts += ("\n".join(_marked_up(block)) for block in page.opening)
     for section in page.sections:
         if section.blocks:
             parts.append(f"### {markdown_text(section.title)}")
             parts += ("\n".join(_marked_up(block)) for block in section.blocks)
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def _plain(block: Block) -> Iterator[str]:

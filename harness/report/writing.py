@@ -17,7 +17,10 @@ from loadgen_harness.folder import REPORT, is_run, is_series
 _ASSETS = Path(__file__).with_name("assets")
 
 
-def write_report(folder: Path, output: Path | None = None) -> Path:
+def write_report(
+    folder: Path, output: Path | None = None, *, title: str | None = None, alone: bool = True
+) -> Path:
+    """Write a folder's page. Unless `alone`, a run in a series uses that page's plotly.js."""
     # Imported here, so that a run does not load numpy and jinja2 before it has ended.
     from harness.report.log_page import log_page
     from harness.report.run_page import run_page
@@ -29,22 +32,26 @@ def write_report(folder: Path, output: Path | None = None) -> Path:
         page = series_page(folder)
     else:
         page = run_page(open_run(folder)) if is_run(folder) else log_page(folder)
-    write_html(page, output := output or folder / REPORT)
+    shares = not alone and is_series(series := folder.absolute().parent)
+    if shares and not (series / REPORT).exists():
+        write_report(series)
+    write_html(page.titled(title), output := output or folder / REPORT, f"../{REPORT}" * shares)
     return output
 
 
 def report_after_run(folder: Path) -> None:
     """Write a saved run's report. A failure only warns, so that the exit status is the run's."""
     try:
-        say(f"Report: {write_report(folder)}")
+        say(f"Report: {write_report(folder, alone=False)}")
     except Exception as error:
         cause = str(error).rstrip(".") or type(error).__name__
         warn(f"the run is saved, but not its report: {cause}. `loadgen-harness report` tries again")
 
 
-def write_html(page: ReportPage, path: Path) -> None:
+def write_html(page: ReportPage, path: Path, library_page: str = "") -> None:
+    html = _template().render(page=page, library_page=library_page)
     # Half a surrogate pair is legal in JSON, and not in UTF-8.
-    write_lines([_template().render(page=page).encode(errors="replace").decode()], path)
+    write_lines([html.encode(errors="replace").decode()], path)
 
 
 @cache
@@ -63,7 +70,7 @@ def _template() -> Any:
     assets = {
         "style": style,
         "script": script,
-        "plotly": base64.b64encode(gzip.compress(plotly, compresslevel=1, mtime=0)).decode(),
+        "plotly": cache(lambda: base64.b64encode(gzip.compress(plotly, 1, mtime=0)).decode()),
         "allowed_scripts": " ".join(map(_policy_hash, (script.encode(), plotly))),
     }
     return environment.from_string(html, globals=assets)

@@ -1,7 +1,9 @@
 """Open a run folder for `report` and `compare`, however the run ended."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -10,12 +12,15 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from harness.results.metrics import by_endpoint, latency_stats, measure
+from harness.results.metrics import Limits, by_endpoint, goodput, latency_stats, measure
 from loadgen_harness.findings import Finding
 from loadgen_harness.folder import REQUESTS, RESULT, SAMPLES, read_requests, read_result
+from loadgen_harness.mlperf_files import DETAIL_LOG
 from loadgen_harness.result import ClientCost, Mode, RequestRecord, RunResult
+from submission_checker.detail_log import LogError, read_detail_log
 
 Column = NDArray[Any]
+_NO_LIMITS = Limits(None, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,17 +39,20 @@ class Requests:
     tpot_ms: Column
     latency_ms: Column
     send_lag_ms: Column
+    within_limits: Column
 
     @classmethod
-    def of(cls, rows: Sequence[RequestRecord]) -> Self:
+    def of(cls, rows: Sequence[RequestRecord], limits: Limits = _NO_LIMITS) -> Self:
         rows = sorted(rows, key=lambda row: (row.scheduled_s, row.sent_s))
         kinds = {"sample": int, "completed": bool}
-        return cls(
-            *(
-                np.array([getattr(row, field.name) for row in rows], kinds.get(field.name, float))
-                for field in fields(cls)
+        columns = {
+            field.name: np.array(
+                [getattr(r, field.name) for r in rows], kinds.get(field.name, float)
             )
-        )
+            for field in fields(cls)[:-1]
+        }
+        within = np.array([not any(limits.missed_by(row)) for row in rows], bool)
+        return cls(**columns, within_limits=within)
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -92,11 +100,69 @@ class StoredRun:
 
     @cached_property
     def requests(self) -> Requests:
-        return Requests.of(self.records)
+        return Requests.of(self.records, self.limits)
+
+    @property
+    def measured(self) -> Requests:
+        return self.requests
 
     @cached_property
     def completed(self) -> Requests:
         return self.requests[self.requests.completed]
+
+    def times_ms(self, key: str) -> Column:
+        return self.completed.values_of(key)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.limit_ms("TTFT"), self.limit_ms("TPOT"))
+
+    @property
+    def limit_rank(self) -> float:
+        """The percentile that the limits apply to."""
+        return 99
+
+    def at_rank(self, name: str, rank: float) -> float | None:
+        """Return a percentile of TTFT, TPOT or latency, in ms."""
+        stats = getattr(self.result, f"{name.lower()}_ms")
+        return float(getattr(stats, f"p{rank:g}")) if stats else None
+
+    @cached_property
+    def goodput_per_s(self) -> float | None:
+        if self.limits == _NO_LIMITS or not (self.result.requests_per_s and self.records):
+            return None
+        return goodput(self.records, self.limits)[1]
+
+    @property
+    def concurrency(self) -> int | None:
+        """The users of a closed loop."""
+        return self.result.settings.get("concurrency")
+
+    @property
+    def arrival_rate(self) -> float | None:
+        """The requests a second that were asked for, where they arrive on a schedule."""
+        is_paced = self.result.scenario in ("Server", "Interactive")
+        return self.load.get("target_qps") if is_paced else None
+
+    @property
+    def scenario(self) -> str:
+        """The scenario. A closed loop has none, though earlier sweeps ran theirs as Offline."""
+        return "closed loop" if self.concurrency else self.result.scenario
+
+    @property
+    def load_text(self) -> str:
+        if self.concurrency:
+            return f"concurrency {self.concurrency:,}"
+        rate = f" at {self.arrival_rate:g} requests/s" if self.arrival_rate else ""
+        return self.result.scenario + rate
+
+    @cached_property
+    def date(self) -> str:
+        """When the run began, or nothing if that is unknown."""
+        with suppress(LogError, ValueError):
+            stamp = read_detail_log(self.folder / DETAIL_LOG).values.get("test_datetime")
+            return f"{datetime.fromisoformat(str(stamp)).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+        return ""
 
     @property
     def load(self) -> dict[str, Any]:
@@ -105,7 +171,7 @@ class StoredRun:
     @property
     def is_burst(self) -> bool:
         """Whether every request was due at the start, as in Offline but not in a sweep."""
-        return self.result.scenario == "Offline" and not self.result.settings.get("concurrency")
+        return self.result.scenario == "Offline" and not self.concurrency
 
     def limit_ms(self, name: str) -> float | None:
         """Return the limit on TTFT or TPOT, if one applies."""

@@ -11,7 +11,7 @@ from harness.config.plan import RunPlan, announce, resolve
 from harness.execution.execute import time_run
 from harness.execution.run import Run
 from harness.load.loadgen_settings import FEWEST_QUERIES, MOST_QUERIES
-from harness.report.series_page import outcome_of
+from harness.report.series_page import outcome_of, why_over
 from harness.results.metrics import Limits, goodput
 from harness.results.summary import format_ms
 from harness.search.bisection import NextProbe, Search, bracket
@@ -186,7 +186,8 @@ class _Finder:
         self._sum_up()
         self._series.save()
         ended = counted(len(records), "request")
-        say(f"Probe {len(peak.probes)}: {outcome_of(probe).text}, after {ended}")
+        text = f"Probe {len(peak.probes)}: {outcome_of(probe).text}, after {ended}"
+        say(f"{text}: {why}" if (why := why_over(probe, peak)) else text)
 
     def _tightest(self, result: RunResult) -> Cause:
         """Name the nearer limit, for a run that is over only by LoadGen's slightly later clock."""

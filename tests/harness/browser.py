@@ -34,13 +34,14 @@ def visit(browser):
     context.set_default_timeout(_TIMEOUT_MS)
     trouble = []
 
-    def visit(path, width=LAPTOP):
+    def visit(path, width=LAPTOP, library=None):
+        own = [each.as_uri() for each in (path, library) if each]
         page = context.new_page()
         page.set_viewport_size({"width": width, "height": 800})
         page.on("console", lambda line: line.type == "error" and trouble.append(line.text))
         page.on("pageerror", trouble.append)
         page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda sent: sent.url != path.as_uri() and trouble.append(sent.url))
+        page.on("request", lambda sent: sent.url in own or trouble.append(sent.url))
         page.goto(path.as_uri())
         page.wait_for_selector("body[data-drawn]")
         assert not trouble

@@ -2,7 +2,7 @@
 
 import heapq
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
 import numpy as np
 from msgspec import structs
@@ -10,6 +10,7 @@ from msgspec import structs
 from harness.results.metrics import measure
 from harness.results.stored_run import open_run
 from loadgen_harness.result import RequestRecord
+from loadgen_harness.series import Point, Sweep
 from loadgen_harness.stored import write_json
 
 
@@ -50,4 +51,20 @@ def write_run(folder, rows, scenario="Offline", **fields):
     named = {"scenario": scenario, "model": "simulated", "backend": "none", "benchmark": "none"}
     result = structs.replace(open_run(folder).result, **whole | named | fields)
     write_json(result, folder / "result.json")
+    return folder
+
+
+def write_sweep(folder, levels, status="valid"):
+    """Write a sweep from the rows of each concurrency."""
+    points = []
+    for level, rows in levels.items():
+        run = write_run(folder / f"concurrency-{level}", rows, settings={"concurrency": level})
+        result = open_run(run).result
+        shared = {field.name: getattr(result, field.name, None) for field in fields(Point)}
+        own = {"folder": run.name, "concurrency": level, "requests": len(rows)}
+        own["tokens_per_s_per_user"] = result.tokens_per_s / level
+        own["decode_tokens_per_s_per_user"] = 1000 / result.tpot_ms.mean
+        points.append(Point(**shared | own))
+    named = {"scenario": "Offline", "model": "simulated", "backend": "none", "benchmark": "none"}
+    write_json(Sweep(**named, status=status, work={}, points=points), folder / Sweep.FILE)
     return folder

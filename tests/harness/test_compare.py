@@ -1,5 +1,7 @@
+import json
 import re
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from harness.results.stored_run import open_run
 from loadgen_harness.folder import read_series
 from loadgen_harness.result import ClientCost, LatencyStats
 from tests.harness.scripted import EOS, ScriptedBackend, echo, sample_of
-from tests.harness.simulated import simulate, write_run
+from tests.harness.simulated import simulate, write_run, write_sweep
 
 LOADS = {
     "Offline": {"count": 256},
@@ -100,16 +102,105 @@ def test_flipped_answers_are_proof_when_an_exact_sign_test_says_so(lost, is_prov
     assert (high < 1) == is_proven
 
 
-def test_a_stall_is_pointed_out_and_fails_only_if_it_breaks_the_limit(make, gate):
-    rows = simulate(1, **LOADS["Server"], noise=0.05)
-    rows[::20] = delayed(rows[::20], 0.5)
-    base = make("base", "Server")
+def roomy(seed, count=200):
+    """Simulate a Server run in which no request waits."""
+    return simulate(seed, count, qps=20, slots=64, noise=0.05)
+
+
+def with_slow(rows, which, seconds):
+    rows[which] = delayed(rows[which], seconds)
+    return rows
+
+
+@pytest.mark.parametrize(("count", "every"), [(20, 5), (40, 10), (200, 5), (200, 50), (1000, 50)])
+def test_a_tail_that_is_three_times_slower_fails(make, gate, count, every):
+    base = make("base", "Server", roomy(0, count))
+    slow = make("slow", "Server", with_slow(roomy(1, count), slice(2, None, every), 0.1))
+    outcome = gate(base, slow)
+    assert outcome.status == 1
+    assert re.search(r"slow: TTFT p99 is [\d.]+% worse", outcome.out.partition("Not proven")[0])
+    assert ", worse" in (line := line_of(outcome, "TTFT p99")) or "x worse: over" in line
+    assert gate(slow, base).status == 0
+
+
+def test_one_stall_is_pointed_out_and_fails_only_if_it_breaks_the_limit(make, gate):
+    base, rows = make("base", "Server", roomy(0)), with_slow(roomy(1), slice(90, 96), 0.3)
     outcome = gate(base, make("stalled", "Server", rows))
     assert outcome.status == 0
-    assert re.search(r"TTFT p99 is [\d.]+% worse, but one stall", outcome.out)
+    assert re.search(r"TTFT p99 is [\d.]+% worse .*, but there are too few", outcome.out)
     outcome = gate(base, make("over", "Server", rows, status="invalid", reasons=["p99 is over"]))
     assert outcome.status == 1
     assert "is invalid, and the baseline is valid: p99 is over" in outcome.out
+
+
+def test_a_newly_missed_limit_fails_whatever_the_baselines_status(make, gate):
+    short = {"status": "invalid", "reasons": ["too few requests"]}
+    limits = {"settings": {"loadgen": {"ttft_limit_ms": 500, "tpot_limit_ms": 1}}}
+    base = make("base", "Server", roomy(0), **short, **limits)
+    rows = with_slow(roomy(1), slice(0, None, 5), 2)
+    for name, own in (("limited", limits), ("unlimited", {})):
+        outcome = gate(base, make(name, "Server", rows, **short, **own), over=10_000)
+        assert outcome.status == 1
+        assert "over the limit of 500.0 ms, which the baseline meets" in outcome.out
+    assert gate(base, make("equal", "Server", roomy(1), **short, **limits)).status == 0
+
+
+def test_goodput_and_the_error_rate_are_gated(make, gate):
+    def failing(count):
+        rows = roomy(1)
+        rows[:count] = [replace(row, error="refused") for row in rows[:count]]
+        return rows
+
+    limits = {"settings": {"loadgen": {"ttft_limit_ms": 50}}}  # Half of the requests meet it.
+    base = make("base", "Server", roomy(0, 600), **limits)
+    outcome = gate(base, make("late", "Server", delayed(roomy(1, 600), 0.0015), **limits))
+    assert (outcome.status, "late: Goodput, requests/s is" in outcome.out) == (1, True)
+    base = make("sound", "Server", roomy(0))
+    assert gate(base, make("one", "Server", failing(1))).status == 0
+    outcome = gate(base, make("six", "Server", failing(6)))
+    assert (outcome.status, "6 of 200 failed, against 0 of 200" in outcome.out) == (1, True)
+
+
+def test_other_work_is_refused_unless_it_is_allowed(make, gate, command):
+    def settings(sha="a", qps=20):
+        return {"dataset": "x/a.jsonl", "dataset_sha256": sha, "loadgen": {"target_qps": qps}}
+
+    base = make("base", "Server", roomy(0), settings=settings())
+    longer = [replace(row, output_tokens=16 * row.output_tokens) for row in roomy(1)]
+    for name, rows, own, message in (
+        ("longer", longer, settings(), "its replies average 5"),
+        ("data", roomy(1), settings(sha="b"), "its a.jsonl has other rows"),
+        ("rate", roomy(1), settings(qps=5), "its load is Server at 5 requests/s, not Server at 20"),
+    ):
+        other = make(name, "Server", rows, settings=own)
+        refused = gate(base, other)
+        assert (refused.status, message in refused.err) == (2, True), name
+        allowed = command(
+            "compare", base, other, "--fail-on-regression=5", "--allow-different-work"
+        )
+        assert (allowed.status, message in allowed.out) == (0, True), name
+    moved = settings() | {"dataset": "b.jsonl"}
+    assert gate(base, make("moved", "Server", roomy(1, 150), settings=moved)).status == 0
+
+
+def test_json_and_junit_hold_the_verdicts(make, command, tmp_path):
+    base, slow = make("base", "Server"), make("s<\x1b", "Server", seed=1, slowdown=1.2)
+    flags = "--fail-on-regression=5 --json=out.json --junit=out.xml"
+    assert command("compare", base, slow, *flags.split()).status == 1
+    stored = json.loads((tmp_path / "out.json").read_text())
+    tpot = next(each for each in stored["comparisons"][0]["metrics"] if each["name"] == "TPOT p50")
+    assert (stored["regression"], tpot["verdict"]) == (True, "worse")
+    assert tpot["interval"][0] < 1.2 < tpot["interval"][1]
+    [suite] = ElementTree.parse(tmp_path / "out.xml").getroot()
+    failed = [case.get("name") for case in suite if case.find("failure") is not None]
+    assert failed == [each["name"] for each in stored["checks"] if each["outcome"] == "failed"]
+    assert ("TPOT p50" in failed, int(suite.get("failures"))) == (True, len(failed))
+    for flag, message in (
+        ("--junit=a.xml", "needs --fail"),
+        ("--json=base/result.json", "own file"),
+    ):
+        outcome = command("compare", base, slow, flag)
+        assert (outcome.status, message in outcome.err) == (2, True)
 
 
 def test_a_difference_within_the_harnesss_own_lag_is_no_regression(make, gate):
@@ -119,7 +210,9 @@ def test_a_difference_within_the_harnesss_own_lag_is_no_regression(make, gate):
     assert gate(base, make("idle", "Server", rows)).status == 1
     outcome = gate(base, make("busy", "Server", rows, client=busy))
     assert outcome.status == 0
-    assert line_of(outcome, "TTFT p50").endswith("about equal")
+    assert line_of(outcome, "TTFT p50").endswith(
+        "no clear difference: within the client's timing error of 8.00 ms"
+    )
 
 
 def test_the_table_says_what_is_noise_what_is_not_covered_and_what_differs(make, command):
@@ -129,7 +222,7 @@ def test_the_table_says_what_is_noise_what_is_not_covered_and_what_differs(make,
     assert outcome.status == 0
     assert line_of(outcome, "Output tokens/s").endswith("within noise")
     assert line_of(outcome, "TTFT p50").endswith("x")  # Time in a queue has no interval.
-    assert line_of(outcome, "TPOT p99").endswith("no interval")
+    assert line_of(outcome, "TPOT p99").endswith("no clear difference: too few requests to tell")
     assert "cover variation from run to run" in " ".join(outcome.out.split())
     settings = outcome.out.partition("Settings that differ")[2]
     assert settings.split() == ["Setting", "a/run", "b/run", "backend.steps", "0", "3"]
@@ -169,12 +262,30 @@ def test_sweeps_are_compared_level_by_level(command, gate, benchmark_file, monke
         assert command("sweep", *flags.split()).status == 0
     outcome = command("compare", "a", "b", "--html", "curves.html")
     a, b = (read_series(tmp_path / name).points[-1].tokens_per_s for name in "ab")
-    assert f"{a:,.2f} {b:,.2f} {b / a:.3f}x" in line_of(outcome, "Concurrency 2")
+    assert f"{a:,.2f} {b:,.2f} {b / a:.3f}x" in " ".join(outcome.out.split())
     assert "Concurrency 1" not in outcome.out
     assert "against speed per user" in (tmp_path / "curves.html").read_text()
-    assert "such as a/" in gate("a", "b").err
+    assert "b lacks the baseline's concurrency 1" in gate("a", "b").err
+    assert "such as a/" in gate("a", "b/concurrency-2").err
     (tmp_path / "a/report.html").unlink()
     assert command("report", "a").out == "a/report.html\n"
+
+
+def test_sweeps_are_gated_level_by_level(gate, tmp_path):
+    def sweep(name, seed, slowdown=1.0, **fields):
+        levels = {
+            1: simulate(seed, 8, qps=0.1, noise=0.03),
+            4: simulate(seed, 32, qps=5, noise=0.03, slowdown=slowdown),
+        }
+        return write_sweep(tmp_path / name, levels, **fields)
+
+    base, stopped = sweep("base", 0), sweep("stopped", 1, status="interrupted")
+    assert gate(base, sweep("equal", 1)).status == 0
+    outcome = gate(base, sweep("slow", 1, 1.2))
+    assert outcome.status == 1
+    regressions = outcome.out.partition("Not proven")[0]
+    assert set(re.findall(r"slow at concurrency (\d)", regressions)) == {"4"}
+    assert (gate(base, stopped).status, gate(stopped, base).status) == (1, 2)
 
 
 def test_changed_answers_and_where_they_first_diverge(run, command, gate, benchmark_file, tmp_path):

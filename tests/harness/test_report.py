@@ -116,9 +116,9 @@ def test_prompts_and_names_stay_text_and_wrong_answers_can_be_browsed(runs, visi
     labels = page.get_by_role("img", name="Accuracy by subset").locator(".ytick")
     assert any(text.startswith("</script><img src=x") for text in labels.all_text_contents())
     page.select_option("select[name=subset]", HOSTILE)
-    assert page.locator("details:visible").count() == 3
+    assert page.locator(".cards details:visible").count() == 3
     page.select_option("select[name=state]", "wrong")
-    [card] = page.locator("details:visible").all()
+    [card] = page.locator(".cards details:visible").all()
     card.locator("summary").click()
     assert card.locator("dd").first.inner_text() == f"w13 w14 w15 w16 w17 {HOSTILE}"
     page.fill("input[type=search]", "no such words")
@@ -163,6 +163,24 @@ def test_published_logs(command, tmp_path, part, figures):
     assert command("report", folder, "--output", "report.html").status == 0
     text = text_of(tmp_path)
     assert [figure for figure in figures if figure not in text] == []
+
+
+def test_the_top_says_what_was_measured(copy_of, command):
+    assert command("report", folder := copy_of("server"), "--title", "Is <MTP> on?").status == 0
+    assert re.match(
+        r"Is <MTP> on\? VALID Server performance · Benchmark tiny Model .* Hardware .* CPUs.* "
+        r"Data tiny.jsonl Tokens \d \(4 to 9\) in, .* Load Server at 1000 requests/s "
+        r"Date 20\d\d-\d\d-\d\d \d\d:\d\d UTC Output tokens/s",
+        text_of(folder),
+    )
+
+
+def test_repeated_warnings_are_one_line_and_a_fixed_length_has_no_chart(command, tmp_path):
+    warnings = [f"at concurrency {n}: lag of {t}" for n, t in ((1, "9.5 ms"), (16, "1.20 s"))]
+    rows = [replace(each, input_tokens=64) for each in simulate(0, 20, qps=10)]
+    command("report", folder := write_run(tmp_path / "a", rows, warnings=[*warnings, "other"]))
+    assert "at concurrency 1: lag of 9.5 ms (and 1 more like it) other" in text_of(folder)
+    assert "prompt length" not in text_of(folder)
 
 
 def test_a_failed_run_shows_its_causes_first_and_no_throughput(runs):
@@ -314,11 +332,12 @@ def test_a_long_runs_page_is_no_larger_and_keeps_its_outlier(command, tmp_path):
     assert drawn_rows == set(range(6882, 7122))
 
 
-def test_a_bar_without_an_interval_has_no_whisker_and_long_names_stay_apart():
+def test_a_score_without_an_interval_has_no_whisker_and_long_names_stay_apart():
     names = [f"{'a' * 30}{middle}{'z' * 30}" for middle in "12"]
-    trace = charts.bars("score", names, [40, 60], intervals=[(30, 55), None])
+    trace = charts.estimates("score", names, [40, 60], charts.INK, [(30, 55), None])
     assert (trace["error_x"]["arrayminus"], trace["error_x"]["array"]) == ([10, None], [15, None])
     assert trace["error_x"]["width"] == 0
+    assert trace["mode"] == "markers"  # The whisker of a score of 0 cannot pass for a bar.
     assert len(set(trace["y"])) == 2
 
 

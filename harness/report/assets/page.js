@@ -1,9 +1,28 @@
 "use strict";
 
 const CARDS_AT_A_TIME = 15;
+const LIBRARY_WAIT_MS = 2000;
+const LABEL_OFFSETS = [[1, -1], [-1, -1], [1, 1], [-1, 1], [0, -1.3], [0, 1.3]];
+
+// A level of a sweep gets plotly.js from the sweep's page. A page may not read another local file,
+// so that one opens in a frame and sends it. The content security policy checks its hash.
+function packedPlotly() {
+  const frame = document.getElementById("library");
+  if (!frame) return document.getElementById("plotly").textContent;
+  return new Promise((resolve) => {
+    addEventListener("message", (sent) => sent.source === frame.contentWindow && resolve(sent.data));
+    frame.onload = () => setTimeout(() => showCharts("Plotly" in window), LIBRARY_WAIT_MS);
+    frame.src = frame.dataset.src;
+  });
+}
+
+function showCharts(shown) {
+  document.getElementById("no-library")?.toggleAttribute("hidden", shown);
+  for (const figure of document.querySelectorAll("figure")) figure.hidden = !shown;
+}
 
 async function loadPlotly() {
-  const packed = atob(document.getElementById("plotly").textContent);
+  const packed = atob(await packedPlotly());
   const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
   const script = document.createElement("script");
@@ -12,18 +31,42 @@ async function loadPlotly() {
 }
 
 // A figure names its colours as the style sheet does, so that they follow the theme.
-function draw(chart) {
+async function draw(chart) {
   const style = getComputedStyle(document.documentElement);
   const { data, layout } = JSON.parse(chart.nextElementSibling.textContent, (key, value) =>
     key.endsWith("color") && value.startsWith("--") ? style.getPropertyValue(value).trim() : value,
   );
   const touch = matchMedia("(hover: none)").matches;
-  return Plotly.react(chart, data, { ...layout, dragmode: touch ? false : "zoom" }, {
+  await Plotly.react(chart, data, { ...layout, dragmode: touch ? false : "zoom" }, {
     responsive: true,
     displaylogo: false,
     displayModeBar: touch ? false : "hover",
     modeBarButtons: [["toImage", "resetScale2d"]],
   });
+  chart.removeAllListeners("plotly_afterplot");
+  chart.on("plotly_afterplot", () => placeLabels(chart));
+  placeLabels(chart);
+}
+
+// Move each point's label to a free corner, or hide it. Hovering still shows it.
+function placeLabels(chart) {
+  const labels = [...chart.querySelectorAll(".scatterlayer .textpoint")];
+  if (!labels.length) return;
+  const boxOf = (element) => element.getBoundingClientRect();
+  const frame = boxOf(chart);
+  const taken = [...chart.querySelectorAll(".scatterlayer .point, .annotation")].map(boxOf);
+  const overlap = (a, b) =>
+    a.left < b.right + 1 && b.left < a.right + 1 && a.top < b.bottom && b.top < a.bottom;
+  for (const label of labels) {
+    const { width, height } = boxOf(label);
+    const fits = LABEL_OFFSETS.some(([x, y]) => {
+      label.style.translate = `${x * (width / 2 + 7)}px ${y * (height / 2 + 4)}px`;
+      const box = boxOf(label);
+      return box.right <= frame.right && !taken.some((other) => overlap(box, other));
+    });
+    label.style.visibility = fits ? "" : "hidden";
+    if (fits) taken.push(boxOf(label));
+  }
 }
 
 function browse(list) {
@@ -56,8 +99,13 @@ async function drawAll() {
   document.body.dataset.drawn = "true";
 }
 
-document.querySelectorAll(".cards").forEach(browse);
-loadPlotly().then(() => {
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
-  return drawAll();
-});
+if (location.hash === "#library" && parent !== window) {
+  parent.postMessage(packedPlotly(), "*");
+} else {
+  document.querySelectorAll(".cards").forEach(browse);
+  loadPlotly().then(() => {
+    showCharts("Plotly" in window);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
+    return drawAll();
+  });
+}

@@ -1,14 +1,18 @@
 """The pages of a search and a sweep, in real Chromium."""
 
-from dataclasses import fields
+import shutil
+from dataclasses import fields, replace
+from itertools import combinations
 
 import pytest
 
-from harness.report.writing import write_report
+from harness.report.series_page import series_text
+from harness.report.writing import report_after_run, write_report
 from loadgen_harness.result import LatencyStats
 from loadgen_harness.series import Peak, Point, Probe, SingleRequest, Sweep
 from loadgen_harness.stored import write_json
 from tests.harness.browser import browser, visit  # noqa: F401
+from tests.harness.simulated import simulate, write_sweep
 
 MODEL = "</script><img src=x onerror=alert(1)>"
 WHAT_RAN = {"benchmark": "tiny", "backend": "vllm", "model": MODEL, "work": {"model": MODEL}}
@@ -38,7 +42,7 @@ SINGLE = SingleRequest(ttft_ms=700, tpot_ms=10, latency_ms=900)
     ("record", "charts", "words"),
     [
         (Peak(**WHAT_RAN, **LIMITS, probes=PROBES, lone_request=SINGLE), 3, "over the TPOT limit"),
-        (Sweep(**WHAT_RAN, scenario="Offline", points=POINTS), 4, "45.0"),
+        (Sweep(**WHAT_RAN, scenario="Offline", points=POINTS), 1, "45.0"),
     ],
 )
 def test_a_page_draws_what_was_measured(visit, tmp_path, record, charts, words):  # noqa: F811
@@ -48,3 +52,36 @@ def test_a_page_draws_what_was_measured(visit, tmp_path, record, charts, words):
     assert page.locator("figure").count() == charts
     assert MODEL in page.inner_text("header")
     assert words in page.inner_text("main")
+
+
+def test_a_probe_that_is_over_with_a_p99_under_the_limit_is_explained(tmp_path):
+    def text(p99):
+        times = TIMES | {"tpot_ms": replace(TIMES["tpot_ms"], p99=p99, max=70)}
+        probe = made(Probe, folder="probe-1", target_qps=20, outcome="over", cause="TPOT", **times)
+        return series_text(Peak(**WHAT_RAN, **LIMITS, probes=[probe]), tmp_path)
+
+    assert "under the limit of 50.0 ms, but its slowest request took 70.0 ms" in text(p99=40)
+    assert "under the limit" not in text(p99=60)
+
+
+def test_a_sweep_stores_plotly_once_and_keeps_its_labels_apart(visit, browser, tmp_path):  # noqa: F811
+    levels = {n: simulate(0, 16, slowdown=1 + n / 1e5) for n in (100, 101, 102)}
+    folder = write_sweep(tmp_path / "sweep", levels)
+    for level in levels:
+        report_after_run(folder / f"concurrency-{level}")
+    assert [page.parent for page in folder.rglob("*.html") if page.stat().st_size > 1e6] == [folder]
+
+    page = visit(folder / "report.html")
+    assert page.locator("figure").count() == 3
+    boxes = [label.bounding_box() for label in page.locator(".textpoint:visible").all()]
+    assert len(boxes) == 3
+    for a, b in combinations(boxes, 2):
+        assert abs(a["x"] - b["x"]) >= a["width"] or abs(a["y"] - b["y"]) >= a["height"]
+
+    visit(folder / "concurrency-100/report.html", library=folder / "report.html")
+    moved = shutil.copytree(folder / "concurrency-100", tmp_path / "moved")
+    page = browser.new_page()
+    page.goto((moved / "report.html").as_uri())
+    page.get_by_text("writes a page that stands alone").wait_for()
+    assert page.locator(".tiles").is_visible()
+    assert write_report(folder / "concurrency-100").stat().st_size > 1e6
