@@ -18,7 +18,7 @@ from dataset.formats.reader import read_records
 from dataset.formats.records import Record
 from dataset.preparation import with_models_context
 from dataset.tokenize.budget import LengthBudget
-from dataset.tokenize.tokenizer import Tokenizer, with_template_kwargs
+from dataset.tokenize.tokenizer import Tokenizer, template_uses, with_template_kwargs
 from dataset.types import DatasetError
 from dataset.workloads.options import chosen, output_lengths, refuse_flags, refuse_turn_flags
 from dataset.workloads.scripts import Script
@@ -33,6 +33,7 @@ from loadgen_harness.findings import Finding
 from loadgen_harness.spec import WorkloadSpec
 
 _Records = Iterable[tuple[Path, int, Record]]
+_Opened = SyntheticConversations | TextConversations | TraceConversations
 _SETTINGS = (
     *("prompt_column", "samples", "skip_samples", "input_len", "output_len", "shared_prefix_len"),
     *("prefix_groups", "turns", "system_prompt", "think_time", "history", "block_size", "shrink"),
@@ -43,7 +44,7 @@ _SETTINGS = (
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Source:
     spec: WorkloadSpec
-    make: Callable[[WorkloadSpec, "Tokenizer | None", LengthBudget, bool], Conversations]
+    make: Callable[[WorkloadSpec, "Tokenizer | None", LengthBudget, bool], _Opened]
     kind: str
     name: str = "synthetic"
     sha256: str | None = None
@@ -62,7 +63,12 @@ class _Source:
         if self.spec.chat_template_kwargs and tokenizer is not None:
             tokenizer = with_template_kwargs(tokenizer, self.spec.chat_template_kwargs)
         budget = with_models_context(budget, tokenizer)
-        return self.make(self.spec, tokenizer, budget, with_messages)
+        opened = self.make(self.spec, tokenizer, budget, with_messages)
+        for name in self.spec.chat_template_kwargs or ():
+            if tokenizer is not None and not template_uses(tokenizer, name):
+                text = f"the chat template has no variable `{name}` for --chat-template-kwargs"
+                opened.findings.append(Finding("no_effect", text))
+        return opened
 
 
 def read_workload(spec: WorkloadSpec, path: Path | None) -> WorkloadSource:
@@ -103,7 +109,7 @@ def _read_files(spec: WorkloadSpec, path: Path, files: list[Path]) -> _Source:
             return _trace(spec, path, records)
         except HasText as error:
             if not path.is_file():
-                raise DatasetError(str(error)) from error
+                raise DatasetError(f"{error}; give a file, and not a pipe or folder") from error
             records = read()
     return _texts(spec, path, records)
 

@@ -83,7 +83,7 @@ class SyntheticConversations:
         self._inputs = Lengths.parse(spec.input_len or 1, "--input-len")
         self._outputs = output_lengths(spec)
         later = range((spec.turns or 1) - 1)
-        self._turns = [Turn(), *(Turn(after=(at,), think_s=spec.think_time or 0) for at in later)]
+        self._turns = [Turn(), *(Turn(after=(at,), think_s=spec.think_time or 0.0) for at in later)]
         self.count = spec.samples
         self.is_live = bool(later) and spec.history != "recorded"
         self.findings: list[Finding] = []

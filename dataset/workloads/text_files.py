@@ -8,7 +8,6 @@ from typing import Any
 from dataset import names
 from dataset.columns.conversations import (
     LOGS,
-    ROLES,
     NoQuestion,
     is_conversation,
     is_question,
@@ -85,7 +84,7 @@ class ScriptReader:
                 break
         for name, log in self._logs.items():
             self._sessions[name].script += split_log(*log)
-        if self.kind is None:
+        if self.kind is None or self._count:
             self._rows.finish(place, self.findings.append)
             self.notes.append(self._rows.usage.description())
         return with_branches(self._sessions)
@@ -128,8 +127,12 @@ class ScriptReader:
     @staticmethod
     def _is_turns(columns: RecordColumns, value: Any) -> bool:
         """Recognise aiperf's and SGLang's turns, each of which is laid out as a whole row."""
-        if not _is_objects(value) or not columns.inner(value[0]).filled(_TURN_PROMPTS):
+        if not isinstance(value, list) or not _is_objects(value[:1]):
             return False
+        if not columns.inner(value[0]).filled(_TURN_PROMPTS):
+            return False
+        if not _is_objects(value):
+            columns.fail("each turn must be an object, as the first is")
         return not is_conversation(value) or all(turn.get("role") == "user" for turn in value)
 
     def _turn(self, columns: RecordColumns, row: Row) -> ScriptTurn:
@@ -137,10 +140,6 @@ class ScriptReader:
         self._count += 1
         if isinstance(row.prompt, SyntheticPrompt):
             row = replace(row, prompt=replace(row.prompt, seed=f"{self._spec.seed} {self._count}"))
-        role = columns.get("role")
-        if isinstance(row.prompt, str) and role in ROLES:
-            columns.use("role", "role")
-            row = replace(row, prompt=[{"role": role, "content": row.prompt}])
         at_s = None
         for column in columns.filled(TIMESTAMPS)[:1]:
             columns.use("arrival time", column)
@@ -161,19 +160,29 @@ class ScriptReader:
     def _add_row(self, columns: RecordColumns, column: str) -> None:
         """Add one prompt, or a whole conversation that is in one column."""
         row = self._rows.row(columns)
-        has_later_turns, first = columns.has_later_turns, self._turn(columns, row)
-        script = [first]
+        has_later_turns, session = columns.has_later_turns, self._session(columns).script
+        if column and not columns.has(column):
+            columns.fail(f"the turns in `{column}` are read without --prompt-column; leave it out")
         value: Any = columns.nested(column) if column else None
-        if has_later_turns and isinstance(value[0], str) and fold(column) == "turns":  # MT-Bench
+        is_messages = isinstance(row.prompt, list) and (
+            fold(column) in names.CONVERSATIONS
+            or (columns.is_all_text and is_conversation(value))
+            or (isinstance(columns.get(column), list) and isinstance(value[0], dict | list))
+        )
+        is_whole = is_messages or not column or isinstance(row.prompt, tuple)
+        if session and not is_whole and isinstance(row.prompt, list):
+            row = replace(row, prompt=row.prompt[-1:])  # The session has its system message.
+        first = self._turn(columns, row)
+        script = [first]
+        if has_later_turns and fold(column) == "turns" and not is_messages:  # MT-Bench
             for text in value[1:]:
                 prompt = columns.as_text(text, column) or columns.fail("a turn is empty; remove it")
-                later = ScriptTurn(row=replace(row, prompt=prompt))
-                append_turn(script, later, continues=True)
-        elif has_later_turns and all(map(is_conversation, value)):  # BFCL
+                script.append(ScriptTurn(row=replace(row, prompt=prompt)))
+        elif has_later_turns and is_messages and all(map(is_conversation, value)):  # BFCL
             for messages in value[1:]:
                 new = read_messages(columns.inner({column: messages}), column)
-                append_turn(script, ScriptTurn(row=replace(row, prompt=new)), continues=True)
-        elif isinstance(row.prompt, list) and isinstance(value, list):
+                script.append(ScriptTurn(row=replace(row, prompt=new)))
+        elif is_messages and isinstance(row.prompt, list):
             messages = read_messages(columns, column)
             if fold(column) in LOGS:
                 asked = next(at for at, message in enumerate(messages) if is_question(message))
@@ -182,8 +191,6 @@ class ScriptReader:
                 script = split_log(first, row.prompt + messages[-1:], {})
             elif self._spec.history or self._spec.turns:
                 script = split_log(first, row.prompt, {})
-        session = self._session(columns).script
-        is_whole = isinstance(value, list) or not column or not row.chat_template
         for at, turn in enumerate(script):
             append_turn(session, turn, continues=at > 0 or not is_whole)
 

@@ -30,7 +30,7 @@ from loadgen_harness.spec import WorkloadSpec
 
 _Replies = tuple[tuple[int, str], ...]
 """The live replies in a turn's history, by turn."""
-_RECENT_PROMPTS = 1024
+_RECENT_PROMPTS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +38,8 @@ class _Encoded:
     ids: Array
     shortened: list[Message] | None = None
     """The messages, if they were truncated."""
+    left_out: int = 0
+    """How many exchanges truncation dropped."""
     shared: int = 0
     """How many ids of the conversation's longest prompt come before `ids`."""
 
@@ -161,11 +163,12 @@ class TextConversations:
                 if found is None:
                     place = turn.row.place + (f", turn {at + 1}" if len(script) > 1 else "")
                     row = self._row(script, at, ())
-                    is_refused = self._spec.overlong == "refuse" or not self._conversations
+                    is_refused = self._spec.overlong == "refuse" or not (encoded or self._lengths)
                     tokens = self._encoder_for(turn).count(row) if is_refused else None
                     self._too_long.append(TooLong(place, tokens, budget))
-                    found = self._truncated(script, at, ())
-            if found is None:
+                    is_next = bool(encoded) and turn.follows == at - 1
+                    found = self._truncated(script, at, (), encoded[-1].left_out if is_next else 0)
+            if found is None or turn.follows in dropped:
                 dropped.add(at)
             else:
                 encoded.append(found)
@@ -175,7 +178,7 @@ class TextConversations:
             longest = max((found.ids for found in encoded), key=len)
             for at, found in enumerate(encoded):
                 shared = common_length(found.ids, longest)
-                encoded[at] = _Encoded(found.ids[shared:].copy(), found.shortened, shared)
+                encoded[at] = replace(found, ids=found.ids[shared:].copy(), shared=shared)
             self._conversations.append((without(script, dropped), encoded, longest))
 
     def _encoder_for(self, turn: ScriptTurn) -> RowEncoder:
@@ -211,24 +214,29 @@ class TextConversations:
         """Tokenize a turn, or return None if it is over the limit."""
         row = self._row(script, turn, replies, left_out)
         found = self._encoder_for(script[turn]).encode(row, self._limit(script[turn]))
-        return None if found is None else _Encoded(np.array(found[0], np.int64))
+        return None if found is None else _Encoded(np.array(found[0], np.int32))
 
-    def _truncated(self, script: Script, turn: int, replies: _Replies) -> _Encoded | None:
-        """Under --overlong truncate, drop the oldest exchanges, and then cut the user's text."""
+    def _truncated(
+        self, script: Script, turn: int, replies: _Replies, least: int = 0
+    ) -> _Encoded | None:
+        """Drop `least` or more of the oldest exchanges, and then cut the user's text, to fit."""
         if self._spec.overlong != "truncate":
             return None
         most = max(len(_lineage(script, turn)) - 2, 0)
         attempt = lru_cache(lambda left_out: self._encode(script, turn, replies, left_out))
-        left_out = bisect_left(range(most), True, key=lambda count: attempt(count) is not None)
+        enough, step = least, 1
+        while enough < most and not attempt(enough):  # The answer is usually near `least`.
+            least, enough, step = enough + 1, min(enough + step, most), 2 * step
+        left_out = bisect_left(range(enough), True, least, key=lambda count: bool(attempt(count)))
         if found := attempt(left_out):
-            return _Encoded(found.ids, self._messages(script, turn, replies, left_out))
+            return _Encoded(found.ids, self._messages(script, turn, replies, left_out), left_out)
         encoder, limit = self._encoder_for(script[turn]), self._limit(script[turn])
         row = encoder.shortened(self._row(script, turn, replies, most), limit)
         ids, cut = encoder.encode(row, limit) or ((), None)
         if cut:  # Only texts were cut. The other fields go to the server as they were.
             whole = self._messages(script, turn, replies, most)
             cut = [{**old, "content": new["content"]} for old, new in zip(whole, cut, strict=True)]
-        return _Encoded(np.array(ids, np.int64), cut) if ids else None
+        return _Encoded(np.array(ids, np.int32), cut) if ids else None
 
     def _encode_live(self, conversation: int, turn: int, replies: _Replies) -> _Encoded:
         script = self._conversations[conversation][0]

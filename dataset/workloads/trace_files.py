@@ -23,6 +23,7 @@ _COLUMNS = {
     "output": (*names.OUTPUT_LENGTHS, *names.OUTPUT_LIMITS),
     "time": tuple(TIMESTAMPS),
     "pause": tuple(PAUSES),
+    "text": ("prompt", "messages", "text_input", "text", "payload"),
     "session": ("session_id", "conversation_id"),
     **{name: (name,) for name in ("hash_ids", "block_size", "ignore_eos", "extra")},
     **{name: (name,) for name in ("chat_id", "parent_chat_id")},
@@ -156,8 +157,8 @@ class Trace:
 
         layout = self._layouts.get(tuple(record)) or self._layout(columns())
         values = {role: record[key] for role, key in layout.items() if not is_empty(record[key])}
-        if "input" not in values:
-            raise HasText(f"{path}:{line}: has no input length; fill it in or remove the row")
+        if "input" not in values or "text" in values:
+            raise HasText(f"{path}:{line}: is not an input length alone, as the first row is")
         if not (tokens := length("input")):
             self._warn("skipped_rows", "skipped, because it has no input tokens", path, line)
             return
