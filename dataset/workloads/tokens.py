@@ -31,8 +31,8 @@ def scramble(values: Array) -> Array:
     """Hash each of these uint64, with the constants of SplitMix64."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    values ^= values >> 31
-    return values
+    hashes: Array = values ^ (values >> 31)
+    return hashes
 
 
 def _positions(count: int) -> Array:
