@@ -126,6 +126,7 @@ def _describe(model: str, engine: Engine) -> BackendInfo:
         speculative_steps=engine.speculative_steps,
         settings=asdict(engine.config) | {"gpu": engine.gpu},
         deviations=[Finding("speculation", text) for text in engine.deviations],
+        warnings=engine.warnings,
     )
 
 

@@ -254,6 +254,7 @@ class EngineSpec(Spec):
 
     GROUP = "engine", "For the local engine."
 
+    revision: str | None = flag("REV", "a branch, tag or commit of the model on the hub")
     max_batch_size: Count | None = flag("N", "the most requests in one step")
     context_length: Count | None = flag(
         "N", "room for a prompt and its reply (default: what the model or the server says)"
@@ -269,6 +270,15 @@ class EngineSpec(Spec):
         "DIR",
         "an MTP layer or EAGLE-3 head (default: the model's own, or one shipped for it)",
         is_path=Path.is_dir,
+    )
+    draft_layers: tuple[CountOrZero, ...] | None = flag(
+        "N,N,...",
+        "the layers whose inputs an EAGLE-3 head reads (default: as its config.json says)",
+        parse=_levels,
+        repeats=False,
+    )
+    draft_vocab_size: Count | None = flag(
+        "N", "draft among only N tokens (default: all, but 65536 for Qwen3.5's head on a CPU)"
     )
     delayed_sampling: bool | None = switch(
         "launch each step before reading the last one's tokens (default: off on a CPU)", None

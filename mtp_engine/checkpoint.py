@@ -1,7 +1,10 @@
 """Find a model's files, on disk or on the hub, and read its configuration and tensors."""
 
+import glob
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +15,80 @@ from safetensors import SafetensorError, safe_open
 
 from mtp_engine.types import Floats, ModelError
 
+GENERATION, TOKENIZER_FILES = "generation_config.json", ("tokenizer_config.json", "tokenizer.json")
 _INDEX = "model.safetensors.index.json"
-_HUB_FILES = ["config.json", "generation_config.json", _INDEX, "model*.safetensors"]
 _PICKLE = "pytorch_model.bin"
 """Some published draft heads come only in this form."""
 _FLOAT_TYPES = ("bfloat16", "float16", "float32")
 
 
-def locate(name: str, *, or_pickle: bool = False, config_only: bool = False) -> Path:
+def locate(
+    name: str, revision: str | None = None, *, or_pickle: bool = False, config_only: bool = False
+) -> Path:
     """Return a model's folder. One in the hub's cache is used without asking the hub."""
     if Path(name).is_dir():
+        if revision:
+            raise ModelError(f"--revision is for a model on the hub, and {name} is a folder")
         return Path(name)
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        cached = try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and (config_only or _is_complete(Path(cached).parent)):
-            return Path(cached).parent
-        from huggingface_hub import snapshot_download  # a tenth of a second
-
-        wanted = ["config.json"] if config_only else _HUB_FILES
-        folder = Path(snapshot_download(name, allow_patterns=wanted))
-        if or_pickle and not _is_complete(folder):
-            snapshot_download(name, allow_patterns=[_PICKLE])
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        folder = Path(cached).parent if isinstance(cached, str) else _download(name, revision)
+        if not (config_only or _has_weights(folder, or_pickle)):
+            _download(name, folder.name, _INDEX)
+            named = [glob.escape(str(shard.relative_to(folder))) for shard in _shards(folder)]
+            _download(name, folder.name, *named or ["model*.safetensors"])
+            if or_pickle and not _has_weights(folder, or_pickle):
+                _download(name, folder.name, _PICKLE)
         return folder
     except Exception as error:  # the hub client's errors have no common base
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise ModelError(
-            f"{name} is neither a folder nor a model available on the hub ({reason}). "
-            "Check the name, and log in to the hub if the model is gated."
+            f"{name} is neither a folder nor a model available on the hub ({reason}). Check the "
+            f"name{' and --revision' if revision else ''}, and log in to the hub if it is gated."
         ) from error
 
 
-def _is_complete(folder: Path) -> bool:
-    shards = _shards(folder)
-    return bool(shards) and all(shard.exists() for shard in shards)
+def commit_of(name: str, folder: Path) -> str | None:
+    """Return the commit that `locate` found on the hub, or None for a user's own folder."""
+    return None if Path(name).is_dir() else folder.name
+
+
+def fetch_stop_tokens(name: str, folder: Path) -> list[str]:
+    """Get the files that name a hub model's stop tokens. Warn of any that cannot be had."""
+    if Path(name).is_dir() or (folder / GENERATION).exists():
+        return []
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    for file in (GENERATION, *TOKENIZER_FILES):
+        try:
+            # The cache also records that the hub has no such file.
+            if try_to_load_from_cache(name, file, revision=folder.name) is None:
+                with suppress(RemoteEntryNotFoundError):
+                    hf_hub_download(name, file, revision=folder.name)
+        except Exception:  # the hub client's errors have no common base
+            return [
+                f"the cache lacks {file} of {name}, and the hub does not answer for it, so replies "
+                "may run past a stop token. Run once with access to the hub"
+            ]
+        if (folder / GENERATION).exists():
+            break
+    return []
+
+
+def _download(name: str, revision: str | None, *patterns: str) -> Path:
+    from huggingface_hub import snapshot_download  # a tenth of a second
+
+    wanted = ["config.json", *patterns]
+    return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+
+
+def _has_weights(folder: Path, or_pickle: bool) -> bool:
+    if shards := _shards(folder):
+        return all(shard.exists() for shard in shards)
+    return or_pickle and (folder / _PICKLE).exists()
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -69,13 +111,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+@dataclass(frozen=True, slots=True, eq=False)
 class Tensors:
     """The tensors of a folder, read one at a time so that only one copy of a model is in memory."""
 
-    def __init__(
-        self, folder: Path, files: Mapping[str, Path | NDArray[Any]], prefix: str = ""
-    ) -> None:
-        self.folder, self._files, self._prefix = folder, files, prefix
+    folder: Path
+    _files: Mapping[str, Path | NDArray[Any]]
+    _prefix: str = ""
+    _renamed: Mapping[str, str] = field(default_factory=dict)
+    _seen: set[str] = field(default_factory=set)
+    """The names that were read, through this or any view of it."""
 
     @classmethod
     def open(cls, folder: Path, *, or_pickle: bool = False) -> "Tensors":
@@ -93,7 +138,24 @@ class Tensors:
         return cls(folder, files)
 
     def under(self, prefix: str) -> "Tensors":
-        return Tensors(self.folder, self._files, self._prefix + prefix)
+        return replace(self, _prefix=self._prefix + prefix)
+
+    def renaming(self, starts: Mapping[str, str]) -> "Tensors":
+        """Return a view in which a name that starts with a key is stored under that key's value."""
+        return replace(self, _renamed=starts)
+
+    def names(self) -> list[str]:
+        """List the full stored names of the tensors under this view's prefix."""
+        return sorted(name for name in self._files if name.startswith(self._prefix))
+
+    def unread(self) -> list[str]:
+        return [name for name in self.names() if name not in self._seen]
+
+    def _stored(self, name: str) -> str:
+        for start, stored in self._renamed.items():
+            if (self._prefix + name).startswith(start):
+                return stored + (self._prefix + name).removeprefix(start)
+        return self._prefix + name
 
     def prefix_of(self, ending: str) -> str | None:
         """Return the prefix of the first tensor name that ends with `ending`."""
@@ -112,7 +174,7 @@ class Tensors:
                         raise ModelError(f"{shard}: {name} is {kind}, which the engine cannot read")
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._files
+        return self._stored(name) in self._files
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """Read a floating-point tensor as stored, and check its shape if one is given."""
@@ -133,7 +195,8 @@ class Tensors:
     def _read(
         self, name: str, types: tuple[str, ...], shape: tuple[int, ...] | None
     ) -> NDArray[Any]:
-        name = self._prefix + name
+        name = self._stored(name)
+        self._seen.add(name)
         if name not in self._files:
             raise ModelError(f"{self.folder} lacks the tensor {name}")
         source, where = self._files[name], f"{self.folder}: {name}"

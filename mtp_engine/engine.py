@@ -26,6 +26,8 @@ class Engine:
         self.config = config = loaded.config
         self.gpu = loaded.gpu
         """The name of the CUDA device in use, if any."""
+        self.warnings = loaded.warnings
+        """What the user should know of the set-up, such as an option that could not be met."""
         self._runner, self._model, self._head = loaded.runner, loaded.model, loaded.head
         capacity = self._runner.capacity
         drafts = partial(speculation.draft_count, config.speculative_steps, self._runner.cheap_rows)
@@ -68,6 +70,9 @@ class Engine:
             found.append("speculative decoding with a self-trained draft head")
         if self.config.prompt_lookup:
             found.append("some drafts are copied from earlier text (prompt lookup)")
+        if size := self.config.draft_vocab_size:
+            tokens = f"{size:,} of {self._model.vocab_size:,} tokens"
+            found.append(f"the head drafts among {tokens} (--draft-vocab-size)")
         return found
 
     @property

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from loadgen_harness.processes import usable_cpus
 from mtp_engine import host
-from mtp_engine.checkpoint import Tensors, locate
+from mtp_engine.checkpoint import Tensors, commit_of, fetch_stop_tokens, locate
 from mtp_engine.choice import choose_runner
-from mtp_engine.heads import HeadCheckpoint, choose_head
+from mtp_engine.heads import HeadCheckpoint, choose_head, unused_layers
 from mtp_engine.model_config import RECIPES, Outline
 from mtp_engine.runner import Capacity, Runner, Traits
 from mtp_engine.speculation import DEFAULT_STEPS
@@ -32,7 +32,10 @@ class Loader(Protocol):
     def load(self, tensors: Tensors, head: HeadCheckpoint | None) -> int:
         """Return the bytes of one page of the cache."""
 
-    def start(self, capacity: Capacity, seq_slots: int, look_up: bool) -> tuple[Runner, Worker]: ...
+    def state_bytes(self, drafts: int) -> int:
+        """Return the size of one sequence's recurrent state, which is 0 for most models."""
+
+    def start(self, capacity: Capacity, look_up: bool) -> tuple[Runner, Worker]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,7 @@ class Loaded:
     gpu: str | None
     config: EngineConfig
     """The options with defaults filled in. `speculative_steps` stays None if it adapts."""
+    warnings: list[str]
 
 
 def load(name: str, options: EngineConfig) -> Loaded:
@@ -53,29 +57,33 @@ def load(name: str, options: EngineConfig) -> Loaded:
             f"{threads} threads were asked for, but this process may use "
             f"{usable_cpus()} CPUs. Lower --threads."
         )
-    loader = _loader(locate(name, config_only=True), options, threads)
+    folder = locate(name, options.revision, config_only=True)
+    loader, commit = _loader(folder, options, threads), commit_of(name, folder)
     _spare_memory(name, loader, at_least=0)  # before the weights are even downloaded
-    folder, traits = locate(name), loader.traits
+    folder, traits = locate(name, commit), loader.traits
+    warnings = fetch_stop_tokens(name, folder)
     model, tensors = loader.outline(folder), Tensors.open(folder)
-    head = choose_head(options, model, tensors)
+    head = choose_head(options, model, tensors, on_cpu=traits.device == "cpu")
+    warnings += unused_layers(options, model, tensors, head)
     page_bytes = loader.load(tensors, head)
-    spare = _spare_memory(name, loader, at_least=2 * page_bytes)
 
     look_up = options.prompt_lookup
     if look_up is None:
         look_up = head is not None and head.self_trained
     steps = options.speculative_steps if head or look_up else 0
+    drafts = DEFAULT_STEPS if steps is None else steps
+    state_bytes = loader.state_bytes(drafts)
+    spare = _spare_memory(name, loader, at_least=2 * (page_bytes + state_bytes))
+    budget = int(spare * traits.cache_share)
     options = replace(options, prefill_chunk=options.prefill_chunk or traits.prefill_chunk)
-    capacity = _capacity(
-        options,
-        model,
-        page_size=traits.page_size,
-        affordable_pages=int(spare * traits.cache_share) // page_bytes,
-        drafts=DEFAULT_STEPS if steps is None else steps,
-    )
+    if state_bytes:
+        options = _fit_recurrent_state(options, max(budget // 2 // state_bytes, 1), warnings)
+    pages = (budget - options.max_batch_size * state_bytes) // page_bytes
+    capacity = _capacity(options, model, traits.page_size, pages, drafts)
     delayed = options.delayed_sampling
     config = replace(
         options,
+        revision=commit,
         runner=traits.runner,
         device=traits.device,
         dtype=traits.dtype,
@@ -84,12 +92,27 @@ def load(name: str, options: EngineConfig) -> Loaded:
         threads=threads,
         speculative_steps=steps,
         draft_head=_name_of(head, options, name, folder) if head else None,
+        draft_layers=(head.eagle3.taps or None) if head and head.eagle3 else None,
+        draft_vocab_size=head.tokens if head and head.is_reduced else None,
         prompt_lookup=look_up and steps != 0,
         delayed_sampling=traits.delayed_sampling if delayed is None else delayed,
     )
-    seq_slots = min(config.max_batch_size, capacity.pages)
-    runner, worker = loader.start(capacity, seq_slots, bool(config.prompt_lookup))
-    return Loaded(runner, worker, model, head, traits.gpu, config)
+    runner, worker = loader.start(capacity, bool(config.prompt_lookup))
+    return Loaded(runner, worker, model, head, traits.gpu, config, warnings)
+
+
+def _fit_recurrent_state(options: EngineConfig, most: int, warnings: list[str]) -> EngineConfig:
+    """Limit the batch to `most` requests, and turn the prefix cache off. Warn of each change."""
+    if options.prefix_cache:
+        warnings.append(
+            "the prefix cache is off, since it cannot hold this model's recurrent state"
+        )
+    if options.max_batch_size > most:
+        warnings.append(
+            f"--max-batch-size is lowered from {options.max_batch_size} to {most}, since memory "
+            "holds the recurrent state of no more requests"
+        )
+    return replace(options, max_batch_size=min(options.max_batch_size, most), prefix_cache=False)
 
 
 def _loader(folder: Path, options: EngineConfig, threads: int) -> Loader:
@@ -140,7 +163,8 @@ def _capacity(
             f"{pages * page_size}. Lower --context-length."
         )
     context = min(context, pages * page_size)
-    outputs = min(options.max_batch_size, pages) * (1 + min(drafts, context))
+    seq_slots, drafts = min(options.max_batch_size, pages), min(drafts, context)
+    outputs = seq_slots * (1 + drafts)
     assert options.prefill_chunk is not None
     return Capacity(
         context_length=context,
@@ -148,4 +172,6 @@ def _capacity(
         page_size=page_size,
         rows=outputs + options.prefill_chunk,
         outputs=outputs,
+        seq_slots=seq_slots,
+        drafts=drafts,
     )

@@ -17,11 +17,20 @@ class Rope:
     gain: float = 1.0
 
 
-def read_rope(raw: Mapping[str, Any], head_dim: int, max_positions: int) -> tuple[Rope, int]:
-    """Read a config.json's RoPE settings, and the number of positions that they support."""
+def read_rope(
+    raw: Mapping[str, Any], head_dim: int, max_positions: int, partial: float | None = None
+) -> tuple[Rope, int]:
+    """Read a config.json's RoPE settings, and the number of positions that they support.
+
+    `partial` is the default share of a head that rotates, in a family that has such a setting.
+    """
     given = {**(raw.get("rope_parameters") or {}), **(raw.get("rope_scaling") or {})}
-    if given.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
-        raise NotImplementedError("the cpu runner has no partial_rotary_factor")
+    share = given.get("partial_rotary_factor", raw.get("partial_rotary_factor")) or partial or 1
+    if share != 1 and partial is None:
+        raise NotImplementedError("the cpu runner has no partial_rotary_factor for this family")
+    head_dim = int(head_dim * share)
+    if not 0 < share <= 1 or head_dim % 2 or not head_dim:
+        raise ValueError(f"a partial_rotary_factor of {share} does not rotate whole pairs")
     theta = float(given.get("rope_theta") or raw.get("rope_theta") or 10000)
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     base = np.reciprocal(np.float32(theta) ** exponents, dtype=np.float32)

@@ -18,7 +18,7 @@ class Span(NamedTuple):
     """The position of the first. The cache holds all positions before it."""
     pages: Sequence[int]
     outputs: int
-    """How many of the last rows need logits."""
+    """How many of the last rows need logits. All but the first of those may be drafts."""
 
 
 class ForwardOutput(NamedTuple, Generic[Array]):
@@ -41,6 +41,9 @@ class Capacity:
     page_size: int
     rows: int
     outputs: int
+    seq_slots: int = 1
+    drafts: int = 0
+    """The most rows at the end of a span that the next pass may take back."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,7 +58,7 @@ class Traits:
     prefill_chunk: int
     delayed_sampling: bool
     cache_share: float
-    """The KV cache's share of the memory that the weights leave free."""
+    """The KV cache's and recurrent state's share of the memory that the weights leave free."""
 
 
 class DraftHead(Protocol):

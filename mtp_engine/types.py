@@ -33,6 +33,8 @@ def _require_count(name: str, value: object, least: int) -> None:
 class EngineConfig:
     """The engine's options. None leaves the choice to the engine."""
 
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub. `Engine.config` has the commit."""
     context_length: int | None = None
     """The limit on prompt plus reply. By default the model's, or the cache size if smaller."""
     max_batch_size: int = 64
@@ -44,6 +46,10 @@ class EngineConfig:
     speculative_steps: int | None = None
     """Drafts per step; 0 is off. By default up to 3 with a head, and fewer in a large batch."""
     draft_head: str | None = None
+    draft_layers: tuple[int, ...] | None = None
+    """The layers whose inputs an EAGLE-3 head reads. By default those that its config names."""
+    draft_vocab_size: int | None = None
+    """How many tokens the head chooses among. By default all, but 65,536 for Qwen3.5 on a CPU."""
     prompt_lookup: bool | None = None
     """Draft by copying where the text repeats. By default only beside a head from `train-head`."""
     delayed_sampling: bool | None = None
@@ -59,11 +65,19 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         _require_count("max_batch_size", self.max_batch_size, 1)
-        for name in ("context_length", "prefill_chunk", "cache_tokens", "threads"):
+        for name in (
+            "context_length",
+            "prefill_chunk",
+            "cache_tokens",
+            "threads",
+            "draft_vocab_size",
+        ):
             if getattr(self, name) is not None:
                 _require_count(name, getattr(self, name), 1)
         if self.speculative_steps is not None:
             _require_count("speculative_steps", self.speculative_steps, 0)
+        for layer in self.draft_layers or ():
+            _require_count("each of draft_layers", layer, 0)
         choices = {
             "runner": RUNNERS,
             "device": DEVICES,

@@ -25,18 +25,20 @@ _WORDS_COMPARED = 20
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "merges.txt", "vocab.txt")
 
 
-def load_tokenizer(name_or_dir: str) -> Tokenizer:
+def load_tokenizer(name_or_dir: str, revision: str | None = None) -> Tokenizer:
     """Load from a folder or the Hugging Face hub. A cached tokenizer needs no network."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # Its telemetry would wait for the hub even when every file is in the cache.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from transformers import AutoTokenizer
 
+    options = {"revision": revision} if revision else {}
     try:
         _check_folder(name_or_dir)
+        is_cached = _is_cached(name_or_dir, revision)
         with _only_errors_logged():
             tokenizer = AutoTokenizer.from_pretrained(
-                name_or_dir, local_files_only=_is_cached(name_or_dir), trust_remote_code=False
+                name_or_dir, local_files_only=is_cached, trust_remote_code=False, **options
             )
     except Exception as error:  # the tokenizers library raises plain Exceptions
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -47,6 +49,12 @@ def load_tokenizer(name_or_dir: str) -> Tokenizer:
     return cast(Tokenizer, tokenizer)
 
 
+def tokenizer_commit(name_or_dir: str, revision: str | None = None) -> str | None:
+    """Return the hub's commit from which a tokenizer was loaded, or None for a folder."""
+    files = (_local_file(name_or_dir, name, revision) for name in _VOCABULARIES)
+    return None if Path(name_or_dir).is_dir() else next((f.parent.name for f in files if f), None)
+
+
 def model_context_length(tokenizer: Tokenizer) -> int | None:
     """Read the limit from the model's config.json, if on disk. The tokenizer's own is often low."""
     with suppress(OSError, ValueError, LookupError, TypeError):
@@ -55,7 +63,7 @@ def model_context_length(tokenizer: Tokenizer) -> int | None:
     return None
 
 
-def _is_cached(name_or_dir: str) -> bool:
+def _is_cached(name_or_dir: str, revision: str | None) -> bool:
     """Tell whether the vocabulary and the chat template, if the model has one, are on disk.
 
     Unless it is told so, transformers asks the hub about each file, and retries when offline.
@@ -64,20 +72,20 @@ def _is_cached(name_or_dir: str) -> bool:
 
     if Path(name_or_dir).is_dir():
         return True
-    config = _local_file(name_or_dir, "tokenizer_config.json")
-    return any(_local_file(name_or_dir, name) for name in _VOCABULARIES) and (
+    config = _local_file(name_or_dir, "tokenizer_config.json", revision)
+    return any(_local_file(name_or_dir, name, revision) for name in _VOCABULARIES) and (
         (config is not None and b'"chat_template"' in config.read_bytes())
         # The cache also records that the hub has no such file.
-        or try_to_load_from_cache(name_or_dir, "chat_template.jinja") is not None
+        or try_to_load_from_cache(name_or_dir, "chat_template.jinja", revision=revision) is not None
     )
 
 
-def _local_file(name_or_dir: str, name: str) -> Path | None:
+def _local_file(name_or_dir: str, name: str, revision: str | None = None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     if Path(name_or_dir).is_dir():
         return Path(name_or_dir, name)
-    cached = try_to_load_from_cache(name_or_dir, name)
+    cached = try_to_load_from_cache(name_or_dir, name, revision=revision)
     return Path(cached) if isinstance(cached, str) else None
 
 

@@ -64,6 +64,9 @@ REPLIES, SPEED, SUBMISSION = "resume.json", "peak.json and sweep.json", "submit.
 """The uses of a fingerprint. An accuracy run must get the same replies, so its load may change. A
 search or a sweep must be as fast too. A submission decides before its backend has started."""
 _ABSENT = object()
+_SERVERS = "servers' settings"
+_LATER_ENGINE_OPTIONS = {"revision", "draft_layers", "draft_vocab_size", "prefix_cache"}
+"""What `serve` did not report in the first release. A fingerprint without them still matches."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +88,9 @@ _FIELDS = (
     _Field("benchmark", _STARTED, lambda plan, *_: plan.benchmark.name),
     _Field("backend", _STARTED, lambda _, info, __: info.name),
     _Field("model", _STARTED, lambda _, info, __: info.model),
+    _Field(
+        "model's commit", _STARTED, lambda _, info, __: info.settings.get("revision"), optional=True
+    ),
     _Field("tokenizer", _STARTED, lambda plan, *_: plan.data.tokenizer),
     _Field("sample count", _STARTED, lambda _, __, workload: len(workload.samples)),
     _Field("max new tokens", _STARTED, lambda plan, *_: plan.data.max_new_tokens),
@@ -103,7 +109,7 @@ _FIELDS = (
     _Field("speculative_steps", (SPEED,), lambda _, info, __: info.speculative_steps),
     _Field("hash of --launch", (SPEED,), lambda plan, *_: _sha256(plan.spec.launch)),
     _Field(
-        "servers' settings",
+        _SERVERS,
         (SPEED,),
         lambda _, info, __: list(map(_lasting, servers_in(info.settings))),
         optional=True,
@@ -153,6 +159,10 @@ def fingerprint(use: str, plan: RunPlan, info: Any = None, workload: Any = None)
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """List the keys whose values have changed."""
     held_to, stored = _REQUIRED | stored.keys(), hide(dict(stored))
+    if earlier := stored.get(_SERVERS):
+        unknown = _LATER_ENGINE_OPTIONS.difference(*earlier)
+        servers = [{k: v for k, v in each.items() if k not in unknown} for each in now[_SERVERS]]
+        now = {**now, _SERVERS: servers}
     return [key for key, value in now.items() if key in held_to and stored.get(key) != value]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from backends import Backend, BackendInfo
 from dataset import DatasetError, Prepared, Tokenizer, length_statistics, load_tokenizer
 from dataset.tokenize.budget import CONTEXT_FLAG
+from dataset.tokenize.tokenizer import tokenizer_commit
 from harness.config.data import Data, name_or_folder
 from harness.config.plan import RunPlan
 from harness.execution.launch import launch
@@ -107,11 +108,19 @@ async def open_session(plan: RunPlan, backend: Backend, folder: Path) -> AsyncIt
         for text in info.warnings:
             warn(text)
         name, tokenizer = named or (None, None)
+        if name and (commit := tokenizer_commit(name, _revision(plan, name))):
+            info = replace(info, settings={**info.settings, "tokenizer_revision": commit})
         guards.append(backend.watch)
         client = Client(backend, ReplyTokenizer(tokenizer), plan.spec.stall_timeout, guards)
         expected = name_or_folder(plan.benchmark.model)
         model = model_name(info, expected) if serving.urls else plan.model
         yield Session(backend, info, client, model, name, tokenizer)
+
+
+def _revision(plan: RunPlan, tokenizer: str) -> str | None:
+    """Return --revision if it applies: to the local engine's model, and its own tokenizer."""
+    is_own = plan.serving.backend == "local" and tokenizer == plan.model
+    return plan.spec.revision if is_own else None
 
 
 def _within(info: BackendInfo, context_length: int | None) -> BackendInfo:
@@ -127,14 +136,16 @@ async def _start_engine(
     say(f"Loading {plan.model}" if kind == "local" else f"Starting {kind}")
     name = plan.data.tokenizer or plan.model
     # With a bad --model both fail, and the backend's account is the one that helps.
-    return await _start_with(name, backend, guards, backend_first=name == plan.model)
+    return await _start_with(plan, name, backend, guards, backend_first=name == plan.model)
 
 
 async def _start_server(
     plan: RunPlan, backend: Backend, guards: Sequence[Guard]
 ) -> tuple[BackendInfo, _Named]:
     if given := plan.serving.tokenizer:
-        info, named = await _start_with(name_or_folder(given), backend, guards, backend_first=False)
+        info, named = await _start_with(
+            plan, name_or_folder(given), backend, guards, backend_first=False
+        )
     else:
         info = await guarded(backend.start(), *(guard() for guard in guards))
         expected = name_or_folder(plan.benchmark.model)
@@ -145,10 +156,11 @@ async def _start_server(
 
 
 async def _start_with(
-    tokenizer: str, backend: Backend, guards: Sequence[Guard], *, backend_first: bool
+    plan: RunPlan, tokenizer: str, backend: Backend, guards: Sequence[Guard], *, backend_first: bool
 ) -> tuple[BackendInfo, _Named]:
     starting = asyncio.create_task(guarded(backend.start(), *(guard() for guard in guards)))
-    loading = asyncio.create_task(in_thread(lambda: load_tokenizer(tokenizer)))
+    revision = _revision(plan, tokenizer)
+    loading = asyncio.create_task(in_thread(lambda: load_tokenizer(tokenizer, revision)))
     try:
         if not backend_first:
             await asyncio.gather(starting, loading)

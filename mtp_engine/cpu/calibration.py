@@ -14,7 +14,7 @@ from mtp_engine.cpu.kernels.attention import PAGE_SIZE
 from mtp_engine.cpu.layer import CpuBatch, Energies, Layer, Workspace, scratch_floats
 from mtp_engine.cpu.program import Program, Team
 from mtp_engine.cpu.weights import Matrix
-from mtp_engine.model_config import ModelConfig
+from mtp_engine.model_config import ModelConfig, read_norm
 from mtp_engine.runner import Capacity, Span
 from mtp_engine.types import Floats
 
@@ -32,16 +32,19 @@ def calibrate(
     draw, batch = random.Random(_SEED).random, CpuBatch(_CAPACITY)
     # Low ids are the common tokens, and are drawn more often.
     tokens = [int(config.vocab_size * draw() ** 4) for _ in range(_TOKENS)]
-    batch.load([Span(tokens, 0, range(_CAPACITY.pages), 0)])
+    spans = [Span(tokens, 0, range(_CAPACITY.pages), 0)]
+    batch.load(spans)
     residual, layers = embedding.rows(batch.tokens), []
     with closing(Team(threads, scratch_floats(config, _TOKENS))) as team:
-        for index, window in enumerate(config.windows):
+        for index in range(config.layers):
             space = Workspace(config, _CAPACITY, batch)  # frees the previous layer's weights
             space.residual[:] = residual
-            layer = Layer(space, tensors.under(f"model.layers.{index}."), window)
+            if space.delta:
+                space.delta.load(spans)
+            layer = Layer(space, tensors.under(f"model.layers.{index}."), index)
             layers.append(_run_layer(layer, space, team))
             residual = space.residual
-        program, norm = Program(), tensors.vector("model.norm.weight", config.hidden_size)
+        program, norm = Program(), read_norm(config, tensors, "model.norm")
         program.norm(batch.rows, residual, norm, config.norm_eps, residual)
         team.run(program)
     return layers, _energy(residual)
@@ -54,7 +57,7 @@ def _run_layer(layer: Layer, space: Workspace, team: Team) -> Energies:
     team.run(first)
     qkv = _energy(space.normed)  # before the second half overwrites it
     team.run(second)
-    return Energies(qkv, *map(_energy, (space.attended, space.normed, space.gated)))
+    return Energies(qkv, *map(_energy, (layer.mixer.mixed, space.normed, space.gated)))
 
 
 def _energy(rows: Floats) -> Floats:

@@ -7,8 +7,9 @@ import numpy as np
 from mtp_engine.cpu.buffers import activations
 from mtp_engine.cpu.layer import Layer, Workspace
 from mtp_engine.cpu.program import Program, Team
-from mtp_engine.cpu.weights import Matrix, pack
+from mtp_engine.cpu.weights import Matrix, pack, pack_int8
 from mtp_engine.heads import Eagle3, HeadCheckpoint
+from mtp_engine.model_config import read_norm
 from mtp_engine.runner import Span
 from mtp_engine.types import Floats
 
@@ -38,8 +39,7 @@ class CpuHead:
         self._pair = activations(rows, 2 * size)
         self._next_state = activations(rows, size)
         self._vocabulary = head.vocabulary
-        self._tokens = head.config.vocab_size if head.vocabulary is None else len(head.vocabulary)
-        self.logits = activations(target.capacity.outputs, self._tokens)
+        self.logits = activations(target.capacity.outputs, head.tokens)
 
         own = head.tensors if head.eagle3 else head.layer
         self._embedding = embedding
@@ -47,13 +47,22 @@ class CpuHead:
             table = own.read("embed_tokens.weight", head.config.vocab_size, size)
             self._embedding = pack(space.arena, table)
 
+        if (output := head.read_output(target.config.hidden_size)) is not None:
+            lm_head = pack(space.arena, output)
+        elif head.vocabulary is not None:
+            rows_kept = lm_head.rows(head.vocabulary)[:, :size]
+            is_rounded = head.self_trained or lm_head.gains is not None
+            lm_head = (pack_int8 if is_rounded else pack)(space.arena, rows_kept)
+
         project, enter, leave = Program(), Program(), Program()
+        self._features = self._state
         if head.eagle3:
-            self._features = self._project_taps(project, head.eagle3, target.config.hidden_size)
-            self._build_eagle3(enter, leave, head.eagle3)
+            if head.eagle3.taps:
+                self._features = self._project_taps(project, head.eagle3, target.config.hidden_size)
+            self._build_eagle3(enter, leave, head.eagle3, lm_head)
         else:
-            self._features = self._state
             self._build_mtp(enter, leave, lm_head)
+        head.require_all_read()
         self._ingest = project + enter
         self._draft = project + enter + leave
         self._chain = enter + leave
@@ -86,9 +95,11 @@ class CpuHead:
 
     def _pair_up(self, program: Program, embedding_norm: str, state_norm: str) -> Floats:
         """Norm the embedding and the state, and lay them side by side. Return the state's half."""
-        size, tensors = self._head.config.hidden_size, self._head.layer
-        self._norm(program, self._embedded, tensors.vector(embedding_norm, size), self._pair)
-        self._norm(program, self._state, tensors.vector(state_norm, size), self._pair[:, size:])
+        config, tensors, size = self._head.config, self._head.layer, self._head.config.hidden_size
+        self._norm(program, self._embedded, read_norm(config, tensors, embedding_norm), self._pair)
+        self._norm(
+            program, self._state, read_norm(config, tensors, state_norm), self._pair[:, size:]
+        )
         return self._pair[:, size:]
 
     def _finish(self, program: Program, norm: Floats, lm_head: Matrix, chain_normed: bool) -> None:
@@ -100,39 +111,43 @@ class CpuHead:
 
     def _build_mtp(self, enter: Program, leave: Program, lm_head: Matrix) -> None:
         space, tensors, size = self._space, self._head.layer, self._head.config.hidden_size
-        self._pair_up(enter, "enorm.weight", "hnorm.weight")
+        self._pair_up(enter, "enorm", "hnorm")
         # Never rounded: its inputs are large in a few directions, which its weights must cancel.
         projection = pack(space.arena, *tensors.linear("eh_proj", size, 2 * size))
         enter.linear(self._batch.rows, self._pair, projection, space.residual)
-        layer = Layer(space, tensors, space.config.windows[-1])
+        layer = Layer(space, tensors, space.config.layers - 1)
         layer.write_cache(enter)
         layer.update_residual(leave)
-        if "shared_head.head.weight" in tensors:
-            lm_head = pack(space.arena, tensors.read("shared_head.head.weight", self._tokens, size))
-        elif self._vocabulary is not None:
-            lm_head = space.pack(lm_head.rows(self._vocabulary)[:, :size])
-        norm = tensors.vector("shared_head.norm.weight", size)
+        norm = read_norm(space.config, tensors, "shared_head.norm")
         self._finish(leave, norm, lm_head, chain_normed=True)
 
     def _project_taps(self, program: Program, eagle3: Eagle3, tap_size: int) -> Floats:
         space, tensors, width = self._space, self._head.tensors, len(eagle3.taps) * tap_size
         features = activations(space.capacity.rows, width)
         if eagle3.norm_before_fc:
-            self._norm(program, features, tensors.vector("input_norm.weight", width), features)
+            self._norm(
+                program, features, read_norm(space.config, tensors, "input_norm", width), features
+            )
         if eagle3.norm_each_tap:
             for index, tap in enumerate(np.hsplit(features, len(eagle3.taps))):
-                self._norm(program, tap, tensors.vector(f"fc_norm.{index}.weight", tap_size), tap)
+                self._norm(
+                    program,
+                    tap,
+                    read_norm(space.config, tensors, f"fc_norm.{index}", tap_size),
+                    tap,
+                )
         fc = pack(space.arena, *tensors.linear("fc", space.config.hidden_size, width))
         program.linear(self._batch.rows, features, fc, self._state)
         return features
 
-    def _build_eagle3(self, enter: Program, leave: Program, eagle3: Eagle3) -> None:
+    def _build_eagle3(
+        self, enter: Program, leave: Program, eagle3: Eagle3, lm_head: Matrix
+    ) -> None:
         space, tensors, size = self._space, self._head.tensors, self._head.config.hidden_size
-        normed = self._pair_up(enter, "input_layernorm.weight", "hidden_norm.weight")
+        normed = self._pair_up(enter, "input_layernorm", "hidden_norm")
         residual = normed if eagle3.norm_before_residual else self._state
         enter.copy(self._batch.rows, residual, space.residual)
-        layer = Layer(space, self._head.layer, space.config.windows[-1], input_size=2 * size)
+        layer = Layer(space, self._head.layer, 0, input_size=2 * size)
         layer.write_cache(enter, self._pair)
         layer.update_residual(leave)
-        lm_head = pack(space.arena, tensors.read("lm_head.weight", self._tokens, size))
-        self._finish(leave, tensors.vector("norm.weight", size), lm_head, eagle3.norm_output)
+        self._finish(leave, read_norm(space.config, tensors, "norm"), lm_head, eagle3.norm_output)

@@ -1,4 +1,4 @@
-"""A Llama-family decoder layer: its inputs, weights, KV cache and operations."""
+"""A decoder layer: its inputs, weights, KV cache and operations."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from mtp_engine.checkpoint import Tensors
 from mtp_engine.cpu.buffers import Arena, activations, round_up, zeros
+from mtp_engine.cpu.delta import DeltaNet, DeltaSpace, state_sizes
 from mtp_engine.cpu.kernels.attention import ATTENTION, PAGE_SIZE
 from mtp_engine.cpu.kernels.dispatch import OP_ATTENTION, OP_CACHE_WRITE
 from mtp_engine.cpu.kernels.linear import ADD, SWIGLU
 from mtp_engine.cpu.kernels.tile import PANEL, TILE_ROWS
 from mtp_engine.cpu.program import Program
 from mtp_engine.cpu.weights import Matrix, interleave, pack, pack_int8, stack
-from mtp_engine.model_config import ModelConfig
+from mtp_engine.model_config import ModelConfig, read_norm
 from mtp_engine.rope import rotations
 from mtp_engine.runner import Capacity, Span
 from mtp_engine.types import Floats
@@ -34,7 +35,7 @@ class CpuBatch:
         self.output_rows = np.zeros(capacity.outputs, np.int64)
         self.block_starts = np.zeros(capacity.rows + 1, np.int64)
         width = -(-capacity.context_length // PAGE_SIZE)  # a shared page is in several tables
-        self.tables = np.zeros(capacity.outputs * width, np.int64)
+        self.tables = np.zeros(capacity.seq_slots * width, np.int64)
         self._context_length = capacity.context_length
 
     def load(self, spans: Sequence[Span]) -> tuple[int, int]:
@@ -71,9 +72,10 @@ def page_floats(config: ModelConfig) -> int:
 
 
 def scratch_floats(config: ModelConfig, context_length: int) -> int:
-    """Size a thread's scratch: a block's values, scores and totals, or a tile of sums."""
+    """Size a thread's scratch: a block's values, scores and totals, a tile of sums, or a state."""
     per_head = round_up(config.head_dim, PANEL) + context_length + 2 * PAGE_SIZE + 1
-    return max(BLOCK_TOKENS * config.group * per_head, TILE_ROWS * PANEL)
+    state = sum(state_sizes(config.delta, 0).values()) if config.delta else 0
+    return max(BLOCK_TOKENS * config.group * per_head, TILE_ROWS * PANEL, state)
 
 
 class Energies(NamedTuple):
@@ -97,11 +99,13 @@ class Workspace:
         rows, heads = capacity.rows, config.heads
         self.residual = activations(rows, config.hidden_size)
         self.normed = activations(rows, config.hidden_size)
-        self.qkv = activations(rows, (heads + 2 * config.kv_heads) * config.head_dim)
+        projected = (1 + config.gated_attention) * heads + 2 * config.kv_heads
+        self.qkv = activations(rows, projected * config.head_dim)
         self.queries = zeros((config.kv_heads, rows * config.group, config.head_dim))
         self.attended = activations(rows, heads * config.head_dim)
         self.gated = activations(rows, config.intermediate_size)
         self.rotations = rotations(config.rope, capacity.context_length)
+        self.delta = DeltaSpace(config.delta, capacity) if config.delta else None
 
     def pack(
         self, weight: NDArray[Any], bias: Floats | None = None, *, energy: Floats | None = None
@@ -111,38 +115,17 @@ class Workspace:
         return pack(self.arena, weight, bias)
 
 
-class Layer:
-    def __init__(
-        self,
-        space: Workspace,
-        tensors: Tensors,
-        window: int | None,
-        input_size: int | None = None,
-        energies: Energies | None = None,
-    ) -> None:
-        config = space.config
-        hidden, inner = config.hidden_size, config.intermediate_size
-        q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
+class _Attention:
+    """The part of a layer between its input projection and its output projection."""
+
+    def __init__(self, space: Workspace, tensors: Tensors, window: int | None, depth: int) -> None:
+        self._config = config = space.config
+        self._tensors, self._depth = tensors, depth
+        self.projected, self.mixed = space.qkv, space.attended
 
         def head_norm(name: str) -> Floats | None:
-            return tensors.vector(name, config.head_dim) if config.qk_norm else None
+            return read_norm(config, tensors, name, config.head_dim) if config.qk_norm else None
 
-        qkv = [
-            tensors.linear(f"self_attn.{name}_proj", size, input_size or hidden)
-            for name, size in (("q", q_size), ("k", kv_size), ("v", kv_size))
-        ]
-        gate, up = (tensors.linear(f"mlp.{name}_proj", inner, hidden) for name in ("gate", "up"))
-        out = tensors.linear("self_attn.o_proj", hidden, q_size)
-        down = tensors.linear("mlp.down_proj", hidden, inner)
-        energies = energies or Energies()
-        self._qkv = space.pack(*map(stack, zip(*qkv, strict=True)), energy=energies.qkv)
-        self._out = space.pack(*out, energy=energies.out)
-        self._gate_up = space.pack(*map(interleave, gate, up), energy=energies.gate_up)
-        self._down = space.pack(*down, energy=energies.down)
-        self._input_norm = tensors.vector("input_layernorm.weight", hidden)
-        self._mlp_norm = tensors.vector("post_attention_layernorm.weight", hidden)
-
-        self._space = space
         batch = space.batch
         value_width = round_up(config.head_dim, PANEL)
         keys, values = (
@@ -150,30 +133,83 @@ class Layer:
             for width in (config.head_dim, value_width)
         )
         space.caches += keys, values
-        self._attention: dict[str, NDArray[Any] | float | None] = {
+        self._fields: dict[str, NDArray[Any] | float | None] = {
             "rows": batch.rows,
             "positions": batch.positions,
             "table_starts": batch.table_starts,
             "tables": batch.tables,
             "block_count": batch.block_count,
             "block_starts": batch.block_starts,
-            "qkv": space.qkv,
+            "gates": space.qkv if config.gated_attention else None,
+            "qkv": space.qkv[:, config.gated_attention * config.heads * config.head_dim :],
             "queries": space.queries,
             "out": space.attended,
             "keys": keys,
             "values": values,
             "zeros": np.zeros(PANEL, np.float32),
             "rotations": space.rotations,
-            "q_norm": head_norm("self_attn.q_norm.weight"),
-            "k_norm": head_norm("self_attn.k_norm.weight"),
+            "q_norm": head_norm("q_norm"),
+            "k_norm": head_norm("k_norm"),
             "kv_heads": config.kv_heads,
             "group": config.group,
             "head_dim": config.head_dim,
+            "rotary_dim": space.rotations.shape[1],
             "value_width": value_width,
             "window": window or space.capacity.context_length,
             "eps": config.norm_eps,
             "scale": config.head_dim**-0.5,
         }
+
+    def projections(self) -> tuple[tuple[NDArray[Any], Floats], tuple[NDArray[Any], Floats]]:
+        """Read the weight and bias of the input projection, and of the output projection."""
+        config, tensors = self._config, self._tensors
+        q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        q = tensors.linear("q_proj", (1 + config.gated_attention) * q_size, self._depth)
+        k, v = (tensors.linear(f"{name}_proj", kv_size, self._depth) for name in "kv")
+
+        def gates_first(rows: NDArray[Any]) -> NDArray[Any]:
+            """Move the gates, if there are any, from behind each head's query to the front."""
+            by_head = rows.reshape(config.heads, -1, config.head_dim, *rows.shape[1:])
+            return by_head[:, ::-1].swapaxes(0, 1).reshape(rows.shape)
+
+        weight, bias = (stack([gates_first(q[i]), k[i], v[i]]) for i in range(2))
+        return (weight, bias), tensors.linear("o_proj", config.hidden_size, q_size)
+
+    def write_cache(self, program: Program) -> None:
+        program.append(ATTENTION, kind=OP_CACHE_WRITE, **self._fields)
+
+    def mix(self, program: Program) -> None:
+        program.append(ATTENTION, kind=OP_ATTENTION, **self._fields)
+
+
+class Layer:
+    def __init__(
+        self,
+        space: Workspace,
+        tensors: Tensors,
+        index: int,
+        input_size: int | None = None,
+        energies: Energies | None = None,
+    ) -> None:
+        self._space, config = space, space.config
+        hidden, inner = config.hidden_size, config.intermediate_size
+        self.mixer: DeltaNet | _Attention
+        if space.delta and index in space.delta.shape.layers:
+            own = tensors.under("linear_attn.")
+            self.mixer = DeltaNet(config, space.delta, own, space.batch.rows)
+        else:
+            own = tensors.under("self_attn.")
+            self.mixer = _Attention(space, own, config.windows[index], input_size or hidden)
+        qkv, out = self.mixer.projections()
+        gate, up = (tensors.linear(f"mlp.{name}_proj", inner, hidden) for name in ("gate", "up"))
+        down = tensors.linear("mlp.down_proj", hidden, inner)
+        energies = energies or Energies()
+        self._qkv = space.pack(*qkv, energy=energies.qkv)
+        self._out = space.pack(*out, energy=energies.out)
+        self._gate_up = space.pack(*map(interleave, gate, up), energy=energies.gate_up)
+        self._down = space.pack(*down, energy=energies.down)
+        self._input_norm = read_norm(config, tensors, "input_layernorm")
+        self._mlp_norm = read_norm(config, tensors, "post_attention_layernorm")
 
     def write_cache(self, program: Program, x: Floats | None = None) -> None:
         """Add the QKV projection and cache write of `x`, by default the normed residual."""
@@ -181,14 +217,14 @@ class Layer:
         if x is None:
             x = space.normed
             program.norm(rows, space.residual, self._input_norm, space.config.norm_eps, x)
-        program.linear(rows, x, self._qkv, space.qkv)
-        program.append(ATTENTION, kind=OP_CACHE_WRITE, **self._attention)
+        program.linear(rows, x, self._qkv, self.mixer.projected)
+        self.mixer.write_cache(program)
 
     def update_residual(self, program: Program) -> None:
         """Add the layer's second half: attention and the MLP."""
         space, rows = self._space, self._space.batch.rows
-        program.append(ATTENTION, kind=OP_ATTENTION, **self._attention)
-        program.linear(rows, space.attended, self._out, space.residual, ADD)
+        self.mixer.mix(program)
+        program.linear(rows, self.mixer.mixed, self._out, space.residual, ADD)
         program.norm(rows, space.residual, self._mlp_norm, space.config.norm_eps, space.normed)
         program.linear(rows, space.normed, self._gate_up, space.gated, SWIGLU)
         program.linear(rows, space.gated, self._down, space.residual, ADD)

@@ -9,6 +9,7 @@ from mtp_engine import host, worker
 from mtp_engine.checkpoint import Tensors
 from mtp_engine.cpu.buffers import activations
 from mtp_engine.cpu.calibration import calibrate
+from mtp_engine.cpu.delta import state_sizes
 from mtp_engine.cpu.head import CpuHead
 from mtp_engine.cpu.kernels.attention import PAGE_SIZE
 from mtp_engine.cpu.kernels.memory import FLOAT
@@ -17,10 +18,17 @@ from mtp_engine.cpu.layer import CpuBatch, Energies, Layer, Workspace, page_floa
 from mtp_engine.cpu.program import Program, Team
 from mtp_engine.cpu.weights import int8_bytes, pack
 from mtp_engine.heads import HeadCheckpoint
-from mtp_engine.model_config import ModelConfig, Outline, read_model_config, read_tables
+from mtp_engine.model_config import (
+    ModelConfig,
+    Outline,
+    read_model_config,
+    read_norm,
+    read_tables,
+    text_tensors,
+)
 from mtp_engine.runner import MOST_RESIDENT_BYTES, Capacity, ForwardOutput, Span, Traits
 from mtp_engine.types import EngineConfig, Floats
-from mtp_engine.work import Worker
+from mtp_engine.work import Launched, Work, Worker
 
 
 class CpuRunner:
@@ -59,14 +67,14 @@ class CpuRunner:
             for slot in (slot for slot, layer in enumerate(taps) if layer == entering):
                 program.copy(batch.rows, space.residual, self._features[:, slot * size :])
 
-        for index, window in enumerate(config.windows):
+        for index in range(config.layers):
             tap(index)
             own = tensors.under(f"model.layers.{index}.")
-            layer = Layer(space, own, window, energies=energies[index])
+            layer = Layer(space, own, index, energies=energies[index])
             layer.write_cache(program)
             layer.update_residual(program)
         tap(config.layers)
-        norm = tensors.vector("model.norm.weight", size)
+        norm = read_norm(config, tensors, "model.norm")
         program.norm(batch.rows, space.residual, norm, config.norm_eps, self._hidden)
         program.copy(batch.output_count, self._hidden, space.normed, batch.output_rows)
         program.linear(batch.output_count, space.normed, lm_head, self._logits)
@@ -76,8 +84,15 @@ class CpuRunner:
         self._team = Team(threads, scratch)
         self.head = CpuHead(head, space, self._embedding, lm_head, self._team) if head else None
 
+    def launch(self, plan: list[Work], look_up: bool) -> Launched:
+        if delta := self._space.delta:
+            delta.seq_slots = {work.pages[0]: work.track.seq_slot for work in plan}
+        return worker.launch(self, plan, look_up)
+
     def forward(self, spans: Sequence[Span]) -> ForwardOutput[Floats]:
         rows, outputs = self._batch.load(spans)
+        if self._space.delta:
+            self._space.delta.load(spans)
         self._space.residual[:rows] = self._embedding.rows(self._batch.tokens[:rows])
         self._team.run(self._program)
         return ForwardOutput(self._logits[:outputs], self._hidden[:rows], self._features[:rows])
@@ -88,6 +103,9 @@ class CpuRunner:
         pages = min(pages, MOST_RESIDENT_BYTES // page_bytes)
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(lambda cache: cache[:, :pages].fill(0), caches))
+            if delta := self._space.delta:
+                slots = MOST_RESIDENT_BYTES // sum(store[0].nbytes for store in delta.stores)
+                list(pool.map(lambda store: store[:slots].fill(0), delta.stores))
 
     def close(self) -> None:
         self._team.close()
@@ -125,13 +143,19 @@ class CpuLoader:
         return self._model
 
     def load(self, tensors: Tensors, head: HeadCheckpoint | None) -> int:
-        self._tensors, self._head = tensors, head
+        self._tensors, self._head = text_tensors(tensors), head
         self.weight_bytes = self._loaded_bytes(tensors.file_bytes())
-        layers = [self._model] * self._model.layers + ([head.config] if head else [])
+        layers = [self._model] * self._model.attention_layers + ([head.config] if head else [])
         return sum(layer.kv_heads * page_floats(layer) * FLOAT for layer in layers)
 
-    def start(self, capacity: Capacity, seq_slots: int, look_up: bool) -> tuple[CpuRunner, Worker]:
+    def state_bytes(self, drafts: int) -> int:
+        if (shape := self._model.delta) is None:
+            return 0
+        floats = sum(state_sizes(shape, drafts).values())
+        return len(shape.layers) * shape.key_heads * floats * FLOAT
+
+    def start(self, capacity: Capacity, look_up: bool) -> tuple[CpuRunner, Worker]:
         runner = CpuRunner(
             self._model, self._tensors, self._head, capacity, self._threads, self._int8
         )
-        return runner, partial(worker.launch, runner, look_up=look_up)
+        return runner, partial(runner.launch, look_up=look_up)

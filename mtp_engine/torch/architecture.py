@@ -13,8 +13,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
-from mtp_engine.model_config import RECIPES, Outline, read_eos
+from mtp_engine.model_config import RECIPES, Outline, read_eos, text_settings
 from mtp_engine.torch.attention import PAGED, keep_latents
+from mtp_engine.torch.delta import DELTA_FAMILIES
 from mtp_engine.types import ModelError
 
 _LAYER_KINDS = {"full_attention", "sliding_attention"}
@@ -60,10 +61,15 @@ def parse_config(raw: Mapping[str, Any], folder: Path | None = None) -> Any:
     if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise NotImplementedError(f"{family} is not a decoder-only language model")
     kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    others = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_KINDS
+    text = config.get_text_config()
+    others = set(getattr(text, "layer_types", None) or ()) - _LAYER_KINDS
+    is_hybrid = text.model_type in DELTA_FAMILIES and "full_attention" in text.layer_types
+    if is_hybrid:
+        text.tie_word_embeddings = bool(text_settings(raw).get("tie_word_embeddings"))
+        config, others = text, others - {"linear_attention"}
     if others:
         raise NotImplementedError(f"{family} has layers of {min(others)}, which cannot be paged")
-    if not kind.is_backend_compatible():
+    if not (is_hybrid or kind.is_backend_compatible()):
         raise NotImplementedError(f"{family} does not use transformers' pluggable attention")
     if not {"position_ids", "logits_to_keep"} <= set(inspect.signature(kind.forward).parameters):
         raise NotImplementedError(f"{family} cannot be told each token's position")

@@ -17,7 +17,7 @@ PAGED = "mtp_engine"
 """The name under which transformers knows it."""
 _MOST_SCORES = 1 << 22
 """The most attention scores computed at once for each head."""
-_LATENT_FAMILIES = ("deepseek_v2", "deepseek_v3")
+_LATENT_FAMILIES = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")
 
 
 class PagedCache:

@@ -65,6 +65,18 @@ class TorchHead(nn.Module):
         table = _tensor(tensors.read("embed_tokens.weight", *shape)).to(self.dtype)
         return _shared(nn.Embedding(*shape, _weight=table), theirs)
 
+    def _output(self, head: HeadCheckpoint, target: Any) -> Any:
+        theirs = target.get_output_embeddings()
+        if (own := head.read_output(theirs.in_features)) is not None:
+            rows = _tensor(own).to(self.dtype)
+        elif head.vocabulary is not None:
+            rows = theirs.weight[self.vocabulary]
+        else:
+            return theirs
+        output = nn.Linear(self.size, len(rows), bias=False, device="meta")
+        output.weight = nn.Parameter(rows)
+        return _shared(output, theirs)
+
 
 class MtpHead(TorchHead):
     def __init__(self, head: HeadCheckpoint, target: Any, device: Device) -> None:
@@ -75,15 +87,7 @@ class MtpHead(TorchHead):
         self.enorm, self.hnorm = self._norm(tensors, "enorm"), self._norm(tensors, "hnorm")
         self.eh_proj = self._linear(tensors, "eh_proj", size, 2 * size)
         self.norm = self._norm(tensors, "shared_head.norm")
-        output = target.get_output_embeddings()
-        if "shared_head.head.weight" in tensors:
-            own = self._linear(tensors, "shared_head.head", len(self.vocabulary), size)
-            output = _shared(own, output)
-        elif head.vocabulary is not None:
-            rows = output.weight[self.vocabulary]
-            output = nn.Linear(size, len(rows), bias=False, device="meta")
-            output.weight = nn.Parameter(rows)
-        self.output = output
+        self.output = self._output(head, target)
 
     def _advance(self, tokens: Tensor, states: Tensor, rotations: Any) -> Tensor:
         pair = torch.cat([self.enorm(self.embedding(tokens)), self.hnorm(states)], -1)
@@ -111,16 +115,18 @@ class Eagle3Head(TorchHead):
         self.norm = self._norm(tensors, "norm")
         tap_size, taps = target.config.get_text_config().hidden_size, len(eagle3.taps)
         self.input_norm = nn.Identity()
-        if eagle3.norm_before_fc:
+        if taps and eagle3.norm_before_fc:
             self.input_norm = self._norm(tensors, "input_norm", taps * tap_size)
         self.tap_norms = nn.ModuleList(
             self._norm(tensors, f"fc_norm.{i}", tap_size) if eagle3.norm_each_tap else nn.Identity()
             for i in range(taps)
         )
-        self.fc = self._linear(tensors, "fc", size, taps * tap_size)
-        self.output = self._linear(tensors, "lm_head", len(self.vocabulary), size)
+        self.fc = self._linear(tensors, "fc", size, taps * tap_size) if taps else nn.Identity()
+        self.output = self._output(head, target)
 
     def project(self, features: Tensor) -> Tensor:
+        if not self._kind.taps:
+            return features
         taps = self.input_norm(features).chunk(len(self.tap_norms), -1)
         normed = [norm(tap) for norm, tap in zip(self.tap_norms, taps, strict=True)]
         states: Tensor = self.fc(torch.cat(normed, -1))

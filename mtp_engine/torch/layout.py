@@ -23,6 +23,8 @@ class TorchSpan(NamedTuple):
     pages: Sequence[int]
     end: int
     """A row at this position or later is surplus: a draft that would pass the reply's limit."""
+    seq_slot: int = 0
+    """Where the sequence's recurrent state is, if the model has any."""
 
     @property
     def width(self) -> int:
@@ -56,6 +58,7 @@ class Layout:
     """A pass's row layout. Pages count from 1: page 0 is padding, and takes surplus rows."""
 
     def __init__(self, device: Device, spans: Sequence[TorchSpan], starts: Tensor) -> None:
+        self.spans, self.starts = spans, starts
         counts = [span.rows for span in spans]
         self.first_rows: list[int] = np.cumsum([0, *counts]).tolist()
         """By span, and then the number of rows."""

@@ -60,14 +60,17 @@ class TorchLoader:
     def _load_head(self, head: HeadCheckpoint, model: torch.nn.Module) -> TorchHead:
         try:
             with architecture.as_model_error(head.tensors.folder, remedy=""):
-                return load_head(head, model, self._device)
+                loaded = load_head(head, model, self._device)
         except ModelError as error:
             reason = str(error).rstrip(". ")
             raise ModelError(f"{reason}. --speculative-steps 0 does without the head.") from error
+        head.require_all_read()
+        return loaded
 
-    def start(
-        self, capacity: Capacity, seq_slots: int, look_up: bool
-    ) -> tuple[TorchRunner, DeviceWorker]:
+    def state_bytes(self, drafts: int) -> int:
+        return self._runner.recurrent.state_bytes(drafts)
+
+    def start(self, capacity: Capacity, look_up: bool) -> tuple[TorchRunner, DeviceWorker]:
         with within_memory():
             self._runner.allocate(capacity)
-            return self._runner, DeviceWorker(self._runner, seq_slots, look_up)
+            return self._runner, DeviceWorker(self._runner, capacity.seq_slots, look_up)

@@ -10,6 +10,7 @@ from torch import Tensor
 from mtp_engine.runner import MOST_RESIDENT_BYTES, Capacity, ForwardOutput
 from mtp_engine.torch.architecture import decoder_layers
 from mtp_engine.torch.attention import PagedCache
+from mtp_engine.torch.delta import RecurrentState
 from mtp_engine.torch.device import Device
 from mtp_engine.torch.head import TorchHead
 from mtp_engine.torch.layout import Layout, TorchSpan
@@ -26,6 +27,7 @@ class TorchRunner:
         self.cheap_rows = 4 if device.name == "cpu" else 256
         self._cache, self._taps = PagedCache(device), taps
         self._caches = [self._cache, head.cache] if head else [self._cache]
+        self.recurrent = RecurrentState(self._model, device)
         seen: dict[int | None, Tensor] = {}
         self._seen = seen
         """The state that entered each tapped layer, and under None the final one."""
@@ -43,7 +45,7 @@ class TorchRunner:
 
     def forward(self, layout: Layout, tokens: Tensor, outputs: Tensor) -> ForwardOutput[Tensor]:
         """Run a forward pass. `outputs` are the rows that need logits."""
-        with self._cache.serving(layout):
+        with self._cache.serving(layout), self.recurrent.serving(layout):
             logits = self._model(
                 input_ids=tokens[None],
                 position_ids=layout.positions[None],
@@ -59,7 +61,7 @@ class TorchRunner:
         start, tokens = self.device.integers([0], [0, 1, 2])
         layout = Layout(self.device, [TorchSpan(rows=3, pages=[0], end=3)], start)
         features = self.forward(layout, tokens, start).features
-        if self._cache.calls < layers:
+        if self._cache.calls + len(self.recurrent.layers) < layers:
             raise NotImplementedError(f"only {self._cache.calls} of its {layers} layers attend")
         if self.head:
             self.head.logits(self.head(layout, tokens, self.head.project(features)))
@@ -68,6 +70,7 @@ class TorchRunner:
     @torch.inference_mode()
     def allocate(self, capacity: Capacity) -> None:
         self.capacity = capacity
+        self.recurrent.resize(capacity.seq_slots, capacity.drafts)
         for cache in self._caches:
             cache.resize(capacity.pages)
 
@@ -81,5 +84,6 @@ class TorchRunner:
         """Give the memory back now, since the next engine sizes its cache by what is free."""
         self._model = self.head = None
         self._seen.clear()
+        self.recurrent.close()
         for cache in self._caches:
             cache.resize(0)

@@ -125,7 +125,8 @@ def _verify(chosen: Tensor, read: Tensor, grid: Tensor, drafted: Tensor) -> tupl
 
 def _span(work: Work) -> TorchSpan:
     rows = work.reads + work.drafts
-    return TorchSpan(rows, work.pages, min(work.most_cached + rows, work.track.limit - 1))
+    end = min(work.most_cached + rows, work.track.limit - 1)
+    return TorchSpan(rows, work.pages, end, work.track.seq_slot)
 
 
 def _outputs(plan: Sequence[Work]) -> list[range]:

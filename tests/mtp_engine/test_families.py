@@ -148,7 +148,10 @@ def test_an_odd_config_is_read_as_transformers_reads_it(saved, edit, tmp_path, o
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "runs llama, mistral, qwen2, qwen3 models, and this is gpt2"),
+        (
+            {"model_type": "gpt2"},
+            "runs llama, mistral, qwen2, qwen3, qwen3_5 models, and this is gpt2",
+        ),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_act": "gelu"}, "hidden_act is gelu"),
         (rope("longrope"), "RoPE scaling longrope"),

@@ -134,13 +134,14 @@ class BlindDevice(Device):
     [
         tiny.DEEPSEEK,
         {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}},
+        None,
     ],
-    ids=["deepseek", "llama"],
+    ids=["deepseek", "llama", "qwen3.5"],
 )
 def test_launching_a_step_reads_nothing_and_leaves_nothing_on_the_host(
     settings, tmp_path, open_engine, monkeypatch
 ):
-    tiny.save_model_with_mtp_layer(tmp_path, **settings)
+    tiny.save_model_with_mtp_layer(tmp_path, **settings) if settings else tiny.save_qwen(tmp_path)
     monkeypatch.setattr(loader, "open_device", lambda name: BlindDevice("meta"))
     monkeypatch.setattr(types, "DEVICES", ["meta", tiny.DEVICE])
     engine = open_engine(tmp_path, dtype="bfloat16", speculative_steps=2, prompt_lookup=True)
@@ -188,6 +189,13 @@ def test_the_cache_is_sized_from_free_memory_and_holds_latents(deepseek, open_en
     engine = open_engine(folder, speculative_steps=0)
     assert engine.context_length == engine.config.cache_tokens
     assert engine.config.cache_tokens == 16 * 5
+
+
+def test_glms_latent_attention_caches_only_latents(tmp_path, open_engine):
+    model = tiny.save_model(tmp_path, **tiny.DEEPSEEK | {"family": "glm4_moe_lite"})
+    engine = open_engine(tmp_path)
+    check_replies(model, engine.generate(PROMPTS, GREEDY))
+    assert engine._runner._cache.page_bytes == 2 * 16 * (14 + 4) * 4
 
 
 @pytest.mark.parametrize(("spare", "left"), [(60, 12), (5, 2), (1, 0.5)])

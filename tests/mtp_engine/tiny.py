@@ -61,6 +61,24 @@ DEEPSEEK = {
         "mscale_all_dim": 1.0,
     },
 }
+QWEN = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 35,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 1]},
+    "tie_word_embeddings": True,
+}
+_QWEN_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "mtp_block": "layers.0",
+    "post_norm": "norm",
+}
 
 
 def randomize(module, seed=0):
@@ -124,6 +142,39 @@ def save_model_with_mtp_layer(folder, **settings):
     head = save_mtp_head(folder, model)
     save_file(tensors | load_file(path), folder / "joined", {"format": "pt"})
     (folder / "joined").replace(path)
+    return model, head
+
+
+def save_qwen(folder, family="qwen3_5", dtype=torch.float32, **settings):
+    """Save Qwen3.5 as published: within a multimodal model, with `mtp.*`, in an oddly named shard.
+
+    Return the text model and the head.
+    """
+    text = SHAPE | QWEN | settings
+    tied = text["tie_word_embeddings"]
+    config = AutoConfig.for_model(family, text_config=text, tie_word_embeddings=tied)
+    folder.mkdir(exist_ok=True)
+    config.to_json_file(folder / "config.json")
+    config.text_config.num_mtp_layers, config.text_config.mtp_layer_types = 1, ["full_attention"]
+    model = AutoModelForCausalLM.from_config(config.text_config)
+    head = MtpModel(model, 1).eval()
+    layer = randomize(head.layers[0], seed=1)
+    for name, parameter in [*randomize(model).named_parameters(), *layer.named_parameters()]:
+        if name.endswith("A_log"):  # some heads must remember for long
+            parameter += torch.linspace(-5, 1, len(parameter))
+        if "norm" in name and "linear_attn" not in name:  # these multiply by 1 + weight
+            parameter -= 1
+        parameter.copy_(parameter.to(dtype))
+    tensors = {"model.visual.merger.norm.weight": torch.ones(4)}
+    for name, tensor in model.named_parameters():
+        tensors[name.replace("model.", "model.language_model.")] = tensor
+    for name, tensor in layer.state_dict().items():
+        first, _, rest = name.partition(".")
+        tensors[f"mtp.{_QWEN_NAMES[first]}.{rest}"] = tensor
+    shard = "model.safetensors-00001-of-00001.safetensors"
+    save_file({name: t.to(dtype) for name, t in tensors.items()}, folder / shard, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, shard)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return model, head
 
 

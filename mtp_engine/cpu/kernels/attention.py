@@ -16,6 +16,7 @@ from mtp_engine.cpu.kernels.simd import (
     lane_sum,
     load,
     maximum,
+    sigmoid,
     splat,
     store,
 )
@@ -29,7 +30,8 @@ ATTENTION = layout(
     "block_count", "block_starts",  # a block is a few neighbouring rows of one sequence
     "qkv", "qkv_stride", "queries", "queries_stride", "out", "out_stride",
     "keys", "keys_stride", "values", "values_stride", "zeros", "rotations", "q_norm", "k_norm",
-    "kv_heads", "group", "head_dim", "value_width", "window",
+    "gates",  # if there are any, they lie in the rows of `qkv`
+    "kv_heads", "group", "head_dim", "rotary_dim", "value_width", "window",
     reals=("eps", "scale"),
 )  # fmt: skip
 """`queries` is [kv_heads, rows * group, head_dim]; `keys` and `values` [kv_heads, pages, page]."""
@@ -47,11 +49,11 @@ def _page(op: Record, row: int, kv_head: int, index: int) -> tuple[int, int]:
 
 @kernel
 def _rotate(op: Record, head: int, norm: int, position: int, out: int) -> None:
-    """Apply the head's norm, if it has one, then RoPE."""
+    """Apply the head's norm, if it has one, then RoPE to its first `rotary_dim` elements."""
     if norm:
         rms_norm(head, norm, head, op.head_dim, op.eps)
-    half = op.head_dim // 2
-    angles = op.rotations + position * op.head_dim * FLOAT
+    half, rotary_bytes = op.rotary_dim // 2, op.rotary_dim * FLOAT
+    angles = op.rotations + position * rotary_bytes
     cos, sin = floats(angles), floats(angles + half * FLOAT)
     low, high = floats(head), floats(head + half * FLOAT)
     out_low, out_high = floats(out), floats(out + half * FLOAT)
@@ -59,6 +61,7 @@ def _rotate(op: Record, head: int, norm: int, position: int, out: int) -> None:
         out_low[i] = low[i] * cos[i] - high[i] * sin[i]
     for i in range(half):
         out_high[i] = high[i] * cos[i] + low[i] * sin[i]
+    copy(head + rotary_bytes, out + rotary_bytes, op.head_dim - op.rotary_dim)
 
 
 @kernel
@@ -176,10 +179,12 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
 
     for head in range(heads):
         token, member = divmod(head, op.group)
-        address = (
-            op.out + (row + token) * op.out_stride + (kv_head * op.group + member) * head_bytes
-        )
-        source, out = floats(mixed + head * value_bytes), floats(address)
+        place, result = (kv_head * op.group + member) * head_bytes, mixed + head * value_bytes
+        if op.gates:
+            gate = op.gates + (row + token) * op.qkv_stride + place
+            for i in range(0, head_bytes, VECTOR_BYTES):
+                store(result + i, load(result + i) * sigmoid(load(gate + i)))
+        source, out = floats(result), floats(op.out + (row + token) * op.out_stride + place)
         factor = np.float32(1.0) / totals[head]
         for i in range(op.head_dim):
             out[i] = source[i] * factor

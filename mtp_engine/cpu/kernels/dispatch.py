@@ -20,6 +20,7 @@ from mtp_engine.cpu.kernels.attention import (
     run_attention,
     run_cache_write,
 )
+from mtp_engine.cpu.kernels.delta import DELTA, count_delta, run_delta
 from mtp_engine.cpu.kernels.linear import LINEAR, count_linear, run_linear
 from mtp_engine.cpu.kernels.memory import (
     atomic_add,
@@ -34,7 +35,7 @@ from mtp_engine.cpu.kernels.memory import (
 from mtp_engine.cpu.kernels.rowwise import ROWWISE, count_rows, run_rowwise
 from mtp_engine.cpu.kernels.simd import LANES
 
-OP_LINEAR, OP_ROWWISE, OP_CACHE_WRITE, OP_ATTENTION = range(4)
+OP_LINEAR, OP_ROWWISE, OP_CACHE_WRITE, OP_ATTENTION, OP_DELTA = range(5)
 OP_BYTES = 256
 BOARD_BYTES = 256
 _UNCLAIMED, _OP, _TASKS, _FINISHED = 0, 8, 16, 128
@@ -63,6 +64,8 @@ def _count_tasks(op: int, threads: int) -> int:
         return count_linear(record(op, LINEAR), threads)
     if kind == OP_ATTENTION:
         return count_attention(record(op, ATTENTION))
+    if kind == OP_DELTA:
+        return count_delta(record(op, DELTA))
     return count_rows(record(op, ROWWISE))
 
 
@@ -75,6 +78,8 @@ def _run_task(op: int, task: int, tasks: int, scratch: int) -> None:
         run_rowwise(record(op, ROWWISE), task)
     elif kind == OP_CACHE_WRITE:
         run_cache_write(record(op, ATTENTION), task, scratch)
+    elif kind == OP_DELTA:
+        run_delta(record(op, DELTA), task, scratch)
     else:
         run_attention(record(op, ATTENTION), task, scratch)
 

@@ -129,6 +129,7 @@ store = primitive(types.void, types.int64, vector)(emit_store)
 prefetch = primitive(types.void, types.int64)(emit_prefetch)
 splat = primitive(vector, types.float32)(emit_splat)
 maximum = primitive(vector, vector, vector)(_larger)
+fma = primitive(vector, vector, vector, vector)(emit_fma)
 
 
 @primitive(types.void, types.int64, vector)
@@ -148,8 +149,7 @@ def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return _fold(builder, value, _larger)
 
 
-@primitive(vector, vector)
-def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def _emit_exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """Compute e^x as 2^n e^r, with |r| <= ln(2)/2. It is 0 below -60, to avoid denormals."""
     x = builder.select(builder.fcmp_ordered(">", x, FLOATS(87.0)), FLOATS(87.0), x)
     shifted = emit_fma(builder, x, FLOATS(1 / math.log(2)), _ROUNDER)
@@ -163,6 +163,14 @@ def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     exponent = builder.shl(builder.add(builder.bitcast(shifted, INTS), INTS(127)), INTS(23))
     result = builder.fmul(series, builder.bitcast(exponent, FLOATS))
     return builder.select(builder.fcmp_ordered("<", x, FLOATS(-60.0)), FLOATS(0.0), result)
+
+
+exp = primitive(vector, vector)(_emit_exp)
+
+
+@primitive(vector, vector)
+def sigmoid(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return builder.fdiv(FLOATS(1.0), builder.fadd(FLOATS(1.0), _emit_exp(builder, builder.fneg(x))))
 
 
 def _define_operator(operation: Callable[..., Any], instruction: Callable[..., ir.Value]) -> None:
