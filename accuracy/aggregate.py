@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -37,6 +37,23 @@ def estimate(values: Sequence[float], weights: Sequence[float], *, binary: bool)
     return Estimate(mean, len(values), (max(mean - margin, 0.0), min(mean + margin, 100.0)))
 
 
+def ratio_estimate(fractions: Sequence[tuple[int, int]]) -> Estimate:
+    """Divide the sum of the numerators by that of the denominators, as a percentage."""
+    count, whole = len(fractions), max(sum(bottom for _, bottom in fractions), 1)
+    ratio = sum(top for top, _ in fractions) / whole
+    if count < _MIN_SAMPLES_FOR_INTERVAL:
+        return Estimate(100 * ratio, count, None)
+    squares = math.fsum((top - ratio * bottom) ** 2 for top, bottom in fractions)
+    margin = student(count - 1) * math.sqrt(squares * count / (count - 1)) / whole
+    low, high = ratio - margin, ratio + margin
+    # Inserted words can take an error rate over 100%, and an accuracy below 0.
+    if all(top >= 0 for top, _ in fractions):
+        low = max(low, 0.0)
+    if all(top <= bottom for top, bottom in fractions):
+        high = min(high, 1.0)
+    return Estimate(100 * ratio, count, (100 * low, 100 * high))
+
+
 def _wilson(share: float, count: float) -> tuple[float, float]:
     centre = share * count + _Z**2 / 2
     margin = _Z * math.sqrt(max(count * share * (1 - share), 0) + _Z**2 / 4)
@@ -62,21 +79,41 @@ class ScoredSample:
     timed_out: bool = False
 
 
-def estimates(outcomes: Iterable[ScoredSample], script: Script) -> dict[str, Estimate]:
+def estimates(outcomes: Sequence[ScoredSample], script: Script) -> dict[str, Estimate]:
     """Average each metric over the replies that it applies to. One with none is left out."""
     rows: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    fractions: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
     graded = set()
     for outcome in outcomes:
+        for name, fraction in outcome.verdict.fractions.items():
+            fractions[name].append(fraction)
         weight = 1 / script.repeats.get((outcome.question.subset or "").lower(), 1)
         for name, value in _sample_scores(outcome):
             rows[name].append((value, weight))
             if name in ROUGE_NAMES or 0 < value < 100:
                 graded.add(name)
-    return {
-        name: estimate(*zip(*rows[name], strict=True), binary=name not in graded)
+    totals = {
+        name: ratio_estimate(fractions[name])
+        if name in fractions
+        else estimate(*zip(*rows[name], strict=True), binary=name not in graded)
         for name in script.printed or sorted(rows, key=lambda name: (name in ROUGE_NAMES, name))
         if name in rows
     }
+    return totals | dict(_weighted_totals(outcomes))
+
+
+def _weighted_totals(outcomes: Sequence[ScoredSample]) -> Iterator[tuple[str, Estimate]]:
+    for task in sorted({outcome.question.task for outcome in outcomes}):
+        own = [outcome for outcome in outcomes if outcome.question.task == task]
+        if len({outcome.question.subset for outcome in own}) == 1:
+            continue
+        for name, weigh in scorers()[task].weighted.items():
+            pairs = zip(own, weigh([outcome.question for outcome in own]), strict=True)
+            if rows := [(100.0 * bool(each.verdict.correct), w) for each, w in pairs if w]:
+                values, weights = zip(*rows, strict=True)
+                # Unequal weights are worth fewer questions: Kish's effective sample size.
+                scale = math.fsum(weights) / math.fsum(weight**2 for weight in weights)
+                yield name, estimate(values, [scale * weight for weight in weights], binary=True)
 
 
 def _sample_scores(outcome: ScoredSample) -> Iterator[tuple[str, float]]:
@@ -100,9 +137,11 @@ def measure(
         metrics["gen_len"] = sum(outcome.characters for outcome in outcomes)
     count = len(outcomes) if script.duplicates == "ignored" else entries
     tokens = sum(outcome.tokens for outcome in outcomes)
-    metrics |= {"gen_num": count, "gen_tok_len": tokens}
-    if count:
-        metrics["tokens_per_sample"] = tokens / count
+    metrics["gen_num"] = count
+    if tokens or script.log_holds == "ids":  # A log of text has no token counts.
+        metrics["gen_tok_len"] = tokens
+        if count:
+            metrics["tokens_per_sample"] = tokens / count
     return {
         name: round(value, script.digits[name]) if name in script.digits else value
         for name, value in metrics.items()

@@ -90,7 +90,7 @@ def _jobs(
         seen.entries[reply.sample] += 1
         if seen.entries[reply.sample] > 1 and script.duplicates != "scored":
             continue
-        if not reply.tokens:
+        if not (reply.tokens or reply.text):
             seen.empty.add(reply.sample)
         if reply.only_thinking:
             seen.only_thinking.add(reply.sample)
@@ -100,7 +100,8 @@ def _jobs(
             seen.without_final_channel.add(reply.sample)
         question = questions[reply.sample]
         wants_length = script.prints("gen_len") and script.gen_len_task in (None, question.task)
-        yield replace(reply, text=""), ScoringJob(reply.text, question, wants_length)
+        job = ScoringJob(reply.text, question, wants_length, reply.message)
+        yield replace(reply, text="", message=None), job
 
 
 def _applied_bounds(

@@ -21,6 +21,8 @@ _SUBSETS_SHOWN = 30
 def format_official(score: Score) -> str:
     """Format accuracy.txt. The checker looks for `'name': digits`, so it is Python, not JSON."""
     script = score.script
+    if script.own_format and score.totals:
+        return script.own_format(score.metrics)
     known = {**dict.fromkeys(script.zero_if_absent, 0), **score.metrics}
     known["num-samples"] = score.metrics["gen_num"]
     values = {name: known[name] for name in script.printed or score.metrics if name in known}
@@ -47,10 +49,11 @@ def format_table(heading: str, groups: Mapping[str, Mapping[str, Estimate]]) -> 
         if name == "rougeL" or name not in ROUGE_NAMES
     ]
     width = max([len(heading), *(len(group) for group, _, _ in rows)])
+    names = max([12, *(len(name) for _, name, _ in rows)])
     if rows:
-        yield f"{heading:<{width}}  samples  {'metric':<12} {'score':>6}"
+        yield f"{heading:<{width}}  samples  {'metric':<{names}} {'score':>6}"
     for group, name, estimate in rows:
-        numbers = f"{estimate.samples:>7,}  {name:<12} {estimate.value:>6.2f}"
+        numbers = f"{estimate.samples:>7,}  {name:<{names}} {estimate.value:>6.2f}"
         yield f"{group:<{width}}  {numbers}   {_interval(estimate)}".rstrip()
 
 
@@ -110,7 +113,8 @@ def _subsets(score: Score) -> Iterator[str]:
 
 def _notes(score: Score) -> Iterator[str]:
     cut_off = f"{score.cut_off:,}" if score.knows_cut_offs else "not known without --max-new-tokens"
-    yield f"Cut off by the length limit: {cut_off}"
+    if score.knows_cut_offs or score.script.log_holds == "ids":
+        yield f"Cut off by the length limit: {cut_off}"
     if faults := score.faults:
         count = sum(map(len, faults.values()))
         yield f"Misjudged by known faults of the official rules, which the score keeps: {count:,}"
@@ -146,7 +150,10 @@ def _as_json(outcome: ScoredSample) -> str:
     question = outcome.question
     row = {"sample": outcome.sample, "subset": question.subset, "task": question.task}
     lengths = {"output_tokens": outcome.tokens, "cut_off": outcome.cut_off}
-    return json.dumps(row | {"reference": question.reference} | asdict(outcome.verdict) | lengths)
+    verdict = asdict(outcome.verdict)
+    if not outcome.verdict.fractions:
+        del verdict["fractions"]
+    return json.dumps(row | {"reference": question.reference} | verdict | lengths)
 
 
 def _write_official(text: str | None, path: Path) -> None:

@@ -7,12 +7,12 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Generic, TypeVar
 
 from accuracy.errors import ScoringError
-from accuracy.scorer import Question, Verdict
+from accuracy.scorer import MessageJudge, Question, ReplyMessage, Verdict
 from accuracy.tasks import scorers
 from accuracy.text.sentences import one_sentence_a_line
 from loadgen_harness.processes import child_environment, usable_cpus
@@ -23,6 +23,8 @@ class ScoringJob:
     reply: str
     question: Question
     wants_length: bool = False
+    message: ReplyMessage | None = None
+    """The reply's parts, where more than its text is known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +39,20 @@ def characters(job: ScoringJob) -> int:
     return len(one_sentence_a_line(job.reply)) if job.wants_length else 0
 
 
+def _verdict(job: ScoringJob) -> Verdict:
+    judge = scorers()[job.question.task].judge
+    if isinstance(judge, MessageJudge):
+        return judge.judge(job.message or ReplyMessage(job.reply), job.question)
+    return judge(job.reply, job.question)
+
+
 def _judge(job: ScoringJob, limit_s: float) -> JobResult | ScoringError:
     scorer = scorers()[job.question.task]
     # The timer counts CPU time, so that a busy machine changes no verdict. Its signal has no
     # handler: the kernel ends this process, whatever native code it is in.
     signal.setitimer(signal.ITIMER_PROF, 0 if scorer.runs_code else limit_s)
     try:
-        verdict = scorer.judge(job.reply, job.question)
+        verdict = _verdict(job)
     except ScoringError as error:
         return error
     except Exception as error:  # Counting the reply as wrong would blame the model for it.
@@ -144,9 +153,10 @@ class _Worker(Generic[Key]):
 
 def _timeout_result(job: ScoringJob) -> JobResult:
     scorer = scorers()[job.question.task]
-    verdict = Verdict(
-        correct=False if scorer.metric else None,
-        scores=dict.fromkeys(scorer.grades, 0.0),
-        detail=f"not judged within {CPU_LIMIT_S:g} s of CPU time",
-    )
+    if scorer.sums_fractions:  # Its denominators still count, and an error rate of 0 is the best.
+        verdict = _verdict(ScoringJob("", job.question))
+    else:
+        scores = dict.fromkeys(scorer.grades, 0.0)
+        verdict = Verdict(correct=False if scorer.metric else None, scores=scores)
+    verdict = replace(verdict, detail=f"not judged within {CPU_LIMIT_S:g} s of CPU time")
     return JobResult(verdict, characters(job), timed_out=True)

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from accuracy.log import Entry
+from accuracy.scorer import ReplyMessage
 from accuracy.scripts import Script
 from accuracy.text.thinking import OPEN, after_thinking
 from dataset import Tokenizer
@@ -23,6 +24,8 @@ class DecodedReply:
     has_unknown_ids: bool = False
     only_thinking: bool = False
     """Whether the reply ended before its thinking did."""
+    message: ReplyMessage | None = None
+    """The reply's parts as the server sent them, for the scorers that read those."""
 
     def with_answer(self, answer: str | None) -> "DecodedReply":
         """Score `answer` in place of the whole text, unless it is None."""

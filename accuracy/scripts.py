@@ -1,6 +1,7 @@
 """How each of MLPerf's evaluation scripts picks a row's task, totals the rows and prints them."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +9,8 @@ from accuracy.text.rouge import ROUGE_NAMES
 
 AUTO = "auto"
 LENGTHS = ("gen_len", "gen_num", "gen_tok_len", "tokens_per_sample")
+_DIGITS = dict.fromkeys(ROUGE_NAMES, 4) | {"tokens_per_sample": 1}
+_DIGITS |= dict.fromkeys(("bfcl_overall", "bfcl_normalized", "inline_accuracy"), 2)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,9 +21,7 @@ class Script:
     """Whether a row's `metric` takes the place of its subset."""
     printed: tuple[str, ...] | None = None
     """The metrics in accuracy.txt, in order. None is all that were measured."""
-    digits: Mapping[str, int] = field(
-        default_factory=lambda: dict.fromkeys(ROUGE_NAMES, 4) | {"tokens_per_sample": 1}
-    )
+    digits: Mapping[str, int] = field(default_factory=_DIGITS.copy)
     """The number of decimal places, for each metric that is rounded."""
     unbounded: tuple[str, ...] = ()
     """Metrics whose ceiling MLPerf's checker never applies, since accuracy.txt leaves them out."""
@@ -28,6 +29,10 @@ class Script:
     zero_if_absent: tuple[str, ...] = ()
     is_bare: bool = False
     """Whether accuracy.txt ends in bare `'name': value` lines, rather than a dictionary."""
+    own_format: Callable[[Mapping[str, float]], str] | None = None
+    """Formats accuracy.txt from the metrics, where it has neither of those forms."""
+    log_holds: Literal["ids", "characters", "utf-8"] = "ids"
+    """What a reply is in the accuracy log. `characters` are Whisper's symbols, as int64."""
     repeats: Mapping[str, int] = field(default_factory=dict)
     """How many times a subset holds each of its questions, which divides its weight."""
     duplicates: Literal["ignored", "counted", "scored"] = "ignored"
@@ -42,6 +47,14 @@ class Script:
 
     def prints(self, metric: str) -> bool:
         return self.printed is None or metric in self.printed
+
+
+def _format_wer(metrics: Mapping[str, float]) -> str:
+    return f"Word Error Rate: {metrics['wer']}%, accuracy={metrics['word_accuracy']}%\n"
+
+
+def _format_f1(metrics: Mapping[str, float]) -> str:
+    return f"Results\n\n{json.dumps({'f1': metrics['category_f1'] / 100})}\n\n"
 
 
 OFFICIAL: Mapping[str, Script] = {
@@ -90,6 +103,20 @@ OFFICIAL: Mapping[str, Script] = {
         zero_if_absent=("mbxp",),
         duplicates="counted",
         gen_len_task="rouge",
+    ),
+    "qwen3-vl": Script(
+        tasks={"": "category_f1"},
+        printed=("category_f1",),
+        own_format=_format_f1,
+        log_holds="utf-8",
+        duplicates="scored",
+    ),
+    "whisper": Script(
+        tasks={"": "wer_mlperf"},
+        printed=("wer", "word_accuracy"),
+        own_format=_format_wer,
+        log_holds="characters",
+        duplicates="scored",
     ),
 }
 

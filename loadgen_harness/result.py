@@ -76,6 +76,8 @@ class StoredReply:
     text: str
     reasoning: str | None = None
     finish_reason: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    """In OpenAI's form: each has a `function`, with its `name` and its `arguments` as JSON."""
 
     @property
     def full_text(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from accuracy.aggregate import Score, ScoreBounds
 from accuracy.errors import ScoringError
 from accuracy.evaluate import evaluate
-from accuracy.log import detect_dtype, read_log
+from accuracy.log import detect_dtype, read_log, read_logged_texts
 from accuracy.output import format_official, format_score, save_score
 from accuracy.questions import check_targets, questions_of
 from accuracy.replies import DecodedReply, decode_replies
@@ -37,10 +37,14 @@ def score_log(
     sampled: bool = False,
 ) -> Score:
     """Score a log, and write nothing. An empty entry is an empty reply, as in MLPerf."""
+    script, bounds = script_of(scorer), bounds or ScoreBounds()
+    if script.log_holds != "ids":
+        texts = (DecodedReply(*entry, tokens=0) for entry in read_logged_texts(log, script))
+        score = evaluate(texts, questions, script, bounds, sampled=sampled)
+        return replace(score, knows_cut_offs=False)
     detected = detect_dtype(log)
     if dtype not in (None, detected) and any(len(entry.token_ids) > 8 for entry in read_log(log)):
         raise ScoringError(f"{log}: holds {detected} ids, not {dtype}; leave --dtype out")
-    script = script_of(scorer)
     replies = decode_replies(
         read_log(log, dtype or detected),
         load_tokenizer(tokenizer),
@@ -48,7 +52,7 @@ def score_log(
         max_new_tokens=max_new_tokens,
     )
     replies = _check_vocabulary(replies, log, tokenizer)
-    score = evaluate(replies, questions, script, bounds or ScoreBounds(), sampled=sampled)
+    score = evaluate(replies, questions, script, bounds, sampled=sampled)
     return replace(score, knows_cut_offs=max_new_tokens is not None)
 
 
@@ -91,7 +95,9 @@ def run_command(args: argparse.Namespace, options: ScoringOptions) -> int:
         max_new_tokens=args.max_new_tokens or (benchmark.max_new_tokens if name else None),
     )
     show(format_score(score))
-    show(f"  Decoded with the tokenizer of {tokenizer}, and scored by `{scorer}`")
+    has_ids = score.script.log_holds == "ids"
+    decoded = f"with the tokenizer of {tokenizer}" if has_ids else f"as {score.script.log_holds}"
+    show(f"  Decoded {decoded}, and scored by `{scorer}`")
     if not name:
         show("  Add --benchmark for its tokenizer, rules and targets")
     elif not has_targets:

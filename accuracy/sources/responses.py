@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,19 @@ from accuracy.errors import ScoringError
 from accuracy.output import format_table, key_phrase_advice
 from accuracy.pool import ScoringJob, judge_all
 from accuracy.questions import lacks_reference, prepared
-from accuracy.scorer import Question, ScoringOptions, Verdict
+from accuracy.scorer import Question, ReplyMessage, ScoringOptions, Verdict
 from accuracy.scripts import Script
 from accuracy.tasks import scorer_named, scorers
 from accuracy.tasks.text import FREE_TEXT
 from accuracy.text.thinking import after_thinking
+from accuracy.text.tool_calls import in_openai_form
 from dataset import read_records
-from dataset.columns.record import RecordColumns
+from dataset.columns.record import RecordColumns, is_empty
 from dataset.columns.tasks import read_choices, read_key_phrases, read_references
 from loadgen_harness.files import write_lines
 
 _GIVEN = ("task", "response", "reference")
-_ADDED = ("extracted", "correct", "scores", "fault", "detail")
+_ADDED = ("extracted", "correct", "scores", "fractions", "fault", "detail")
 
 
 def score_responses(
@@ -41,7 +43,7 @@ def score_responses(
         raise ScoringError(f"{source}: has no rows; each needs {', '.join(_GIVEN)}")
     given = [_job(record, source, line, task) for line, record in records]
     questions = prepared([job.question for job in given], options)
-    jobs = (ScoringJob(job.reply, question) for job, question in zip(given, questions, strict=True))
+    jobs = (replace(job, question=ready) for job, ready in zip(given, questions, strict=True))
     bar = tqdm(judge_all(enumerate(jobs)), "Scoring", len(given), leave=False, disable=None)
     verdicts = {index: result.verdict for index, result in bar}
     outcomes = [
@@ -57,6 +59,9 @@ def _job(record: dict[str, Any], source: Path, line: int, task: str | None) -> S
     place = f"{source}:{line}"
     fields = {str(key).strip().lower(): value for key, value in record.items()} | record
     fields |= {"task": task} if task else {}
+    columns = RecordColumns(record, source, line)
+    if columns.has("tool_calls"):
+        fields.setdefault("response", None)
     if missing := [name for name in _GIVEN if name not in fields]:
         raise ScoringError(f"{place}: has no `{missing[0]}`; each row needs {', '.join(_GIVEN)}")
     task, response = (_text(fields.pop(name), name, place) for name in _GIVEN[:2])
@@ -67,9 +72,28 @@ def _job(record: dict[str, Any], source: Path, line: int, task: str | None) -> S
     # The other tasks are MLPerf's, whose rules say what becomes of thinking.
     if scorer.task in FREE_TEXT and (answer := after_thinking(response or "")) is not None:
         response = answer
-    reference, extra = _reference(RecordColumns(record, source, line), scorer.task, place)
+    if scorer.reads_message:
+        return _message_job(columns, scorer.task, response or "", place)
+    reference, extra = _reference(columns, scorer.task, place)
     question = Question(scorer.task, reference, extra=fields | extra, place=place)
     return ScoringJob(response or "", question)
+
+
+def _message_job(columns: RecordColumns, task: str, response: str, place: str) -> ScoringJob:
+    """Read a row whose reply may have reasoning and tool calls, and whose reference is JSON."""
+    calls = [] if is_empty(columns.get("tool_calls")) else columns.nested("tool_calls")
+    if (tool_calls := in_openai_form(calls)) is None:
+        columns.fail(
+            '`tool_calls` must be a list such as [{"function": {"name": "f", "arguments": "{}"}}], '
+            f"not {calls!r:.60}"
+        )
+    reasoning = columns.first_text(("reasoning", "reasoning_content")) or ""
+    given = columns.nested("reference")
+    reference = None if given != [] and is_empty(given) else json.dumps(given, default=str)
+    names = columns.present(("id", "function", "conversation_id"))
+    extra = {name: columns.nested(name) for name in names}
+    question = Question(task, reference, columns.text("subset"), extra, place)
+    return ScoringJob(response, question, message=ReplyMessage(response, reasoning, tool_calls))
 
 
 def _reference(columns: RecordColumns, task: str, place: str) -> tuple[str | None, dict[str, Any]]:
@@ -104,8 +128,7 @@ def _row(record: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
     row = {key: value for key, value in record.items() if key not in _ADDED}
     if verdict.correct is not None or not verdict.scores:
         row |= {"extracted": verdict.extracted, "correct": verdict.correct}
-    optional = {"scores": dict(verdict.scores), "fault": verdict.fault, "detail": verdict.detail}
-    return row | {key: value for key, value in optional.items() if value}
+    return row | {key: value for key in _ADDED[2:] if (value := getattr(verdict, key))}
 
 
 def _summary(outcomes: Sequence[ScoredSample]) -> Iterator[str]:

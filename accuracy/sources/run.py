@@ -14,9 +14,11 @@ from accuracy.log import read_log
 from accuracy.output import save_score
 from accuracy.questions import questions_of
 from accuracy.replies import DecodedReply, decode_replies
-from accuracy.scorer import ScoringOptions
+from accuracy.scorer import ReplyMessage, ScoringOptions
 from accuracy.scripts import Script, script_of
+from accuracy.tasks import scorers
 from accuracy.text.thinking import OPEN, after_thinking
+from accuracy.text.tool_calls import in_openai_form
 from dataset import Row, Sample, iter_rows, load_tokenizer
 from loadgen_harness.errors import Error
 from loadgen_harness.findings import OF_SCORING, Finding
@@ -120,22 +122,37 @@ def _score(
     bounds = ScoreBounds()
     if scorer == settings.scorer:
         bounds = ScoreBounds(settings.accuracy_targets, settings.accuracy_ceilings)
-    score = evaluate(_replies(folder, result, script), questions, script, bounds)
+    wants_messages = any(scorers()[question.task].reads_message for question in questions)
+    if wants_messages or settings.tokenizer is None or script.log_holds != "ids":
+        replies = _stored_replies(folder, script)
+    else:
+        replies = _logged_replies(folder, result, settings.tokenizer, script)
+    score = evaluate(replies, questions, script, bounds)
     if result.status in _UNFINISHED:
         score = replace(score, problems=[_UNFINISHED[result.status], *score.problems])
     return score, stored
 
 
-def _replies(folder: Path, result: _Result, script: Script) -> Iterator[DecodedReply]:
-    rows = read_replies(folder)
-    if result.settings.tokenizer is None:
-        if not (folder / REQUESTS).is_file():
-            raise ScoringError(f"{folder / REQUESTS}: is missing; restore it, or run again")
-        for row in rows:
-            text = row.full_text if script.reads_reasoning else row.text
-            reply = DecodedReply(row.sample, text, row.output_tokens, row.finish_reason == "length")
-            yield reply.with_answer(_answer(row)) if script.skips_thinking else reply
-        return
+def _stored_replies(folder: Path, script: Script) -> Iterator[DecodedReply]:
+    if not (folder / REQUESTS).is_file():
+        raise ScoringError(f"{folder / REQUESTS}: is missing; restore it, or run again")
+    for row in read_replies(folder):
+        text = row.full_text if script.reads_reasoning else row.text
+        if (calls := in_openai_form(row.tool_calls or [])) is None:
+            raise ScoringError(
+                f"{folder / REQUESTS}: the `tool_calls` of sample {row.sample} name no function; "
+                "restore the file, or run again"
+            )
+        message = ReplyMessage(row.text, row.reasoning or "", calls)
+        cut_off = row.finish_reason == "length"
+        reply = DecodedReply(row.sample, text, row.output_tokens, cut_off, message=message)
+        is_text = script.skips_thinking and not calls
+        yield reply.with_answer(_answer(row)) if is_text else reply
+
+
+def _logged_replies(
+    folder: Path, result: _Result, tokenizer_name: str, script: Script
+) -> Iterator[DecodedReply]:
     if result.status in _UNFINISHED and not (folder / ACCURACY_LOG).exists():
         return
     ended = {
@@ -144,11 +161,11 @@ def _replies(folder: Path, result: _Result, script: Script) -> Iterator[DecodedR
             row.finish_reason == "length",
             _answer(row) if row.reasoning else None,
         )
-        for row in rows
+        for row in read_replies(folder)
     }
     # A failed request has no ids.
     entries = (entry for entry in read_log(folder / ACCURACY_LOG) if entry.token_ids)
-    tokenizer = load_tokenizer(result.settings.tokenizer)
+    tokenizer = load_tokenizer(tokenizer_name)
     opened = {
         index
         for index, row in enumerate(iter_rows(folder / SAMPLES) if script.skips_thinking else ())

@@ -1,19 +1,15 @@
 import json
+from functools import partial
 
 import pytest
 
 from accuracy.cli import main
+from tests.accuracy.rows import score_rows
 
 
 @pytest.fixture
 def score(tmp_path):
-    def score(*rows):
-        source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-        source.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        status = main(["--responses", str(source), "--output", str(output)])
-        return status or [json.loads(line) for line in output.read_text().splitlines()]
-
-    return score
+    return partial(score_rows, tmp_path)
 
 
 def row(task, response, reference, **more):

@@ -1,0 +1,1 @@
+"""The rules of the Berkeley Function Calling Leaderboard (BFCL) for single turns."""
