@@ -1,7 +1,8 @@
 """A child process that streams chunks for a backend.
 
 It receives a set-up and answers once. Then it receives (key, job), or (key, None) to cancel, and
-sends lists of (key, `Chunk` or exception). A `BackendError` outside a list is its last message.
+sends lists of (key, `Chunk`, answer or exception). A `BackendError` outside a list is its last
+message.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any, NoReturn
 
 from loadgen_harness import processes as wire
@@ -30,7 +31,7 @@ class Child:
         self._listener: asyncio.Task[None] | None = None
         self.longest_stall_s = 0.0
         self._keys = itertools.count()
-        self._streams: dict[int, asyncio.Queue[Chunk | Exception]] = {}
+        self._streams: dict[int, asyncio.Queue[Any]] = {}
         self._dead = asyncio.Event()
         self._cause = f"{name} has not been started"
 
@@ -50,23 +51,33 @@ class Child:
         return answer
 
     async def stream(self, job: object) -> AsyncGenerator[Chunk, None]:
+        with self._sent(job) as (key, stream):
+            finished = False
+            try:
+                while not finished:
+                    chunk = await _next(stream)
+                    finished = chunk.finish_reason is not None
+                    yield chunk
+            finally:
+                if not finished and not self._dead.is_set():
+                    self._send((key, None))
+
+    async def ask(self, question: object) -> Any:
+        """Send a job that has one answer."""
+        with self._sent(question) as (_, stream):
+            return await _next(stream)
+
+    @contextlib.contextmanager
+    def _sent(self, job: object) -> Iterator[tuple[int, asyncio.Queue[Any]]]:
         if self._listener is None or self._dead.is_set():
             raise BackendError(self._cause)
         key = next(self._keys)
-        stream = self._streams[key] = asyncio.Queue()
+        self._streams[key] = asyncio.Queue()
         self._send((key, job))
-        finished = False
         try:
-            while not finished:
-                item = await stream.get()
-                if isinstance(item, Exception):
-                    raise item
-                finished = item.finish_reason is not None
-                yield item
+            yield key, self._streams[key]
         finally:
             del self._streams[key]
-            if not finished and not self._dead.is_set():
-                self._send((key, None))
 
     async def watch(self) -> NoReturn:
         await self._dead.wait()
@@ -118,6 +129,12 @@ class Child:
             self._dead.set()
             for stream in self._streams.values():
                 stream.put_nowait(BackendError(cause))
+
+
+async def _next(stream: asyncio.Queue[Any]) -> Any:
+    if isinstance(item := await stream.get(), Exception):
+        raise item
+    return item
 
 
 def _spawn(module: str, descriptor: int) -> "subprocess.Popen[bytes]":

@@ -1,9 +1,13 @@
 """The `local` backend: our engine, in a process of its own so that it never delays a timestamp."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 
 from backends.child import Child
-from loadgen_harness.backend import BackendInfo, Chunk, Request
+from backends.metering import ServerSample
+from loadgen_harness.backend import BackendError, BackendInfo, Chunk, Request
+
+_SAMPLE_TIMEOUT_S = 10
 
 
 class LocalBackend(Child):
@@ -18,3 +22,16 @@ class LocalBackend(Child):
 
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         return self.stream(request)
+
+    def samplers(self) -> Mapping[str, Callable[[], Awaitable[ServerSample]]]:
+        return {"local": self._sample}
+
+    async def _sample(self) -> ServerSample:
+        """Read the engine's state. It answers between two steps."""
+        try:
+            sample: ServerSample = await asyncio.wait_for(self.ask("sample"), _SAMPLE_TIMEOUT_S)
+        except TimeoutError:
+            raise BackendError(
+                f"a step of the engine took over {_SAMPLE_TIMEOUT_S} s. Lower --max-batch-size"
+            ) from None
+        return sample

@@ -1,7 +1,7 @@
 """The engine's side of the local backend.
 
 It talks to a `Child`: its set-up is (model, options), it answers with a `BackendInfo`, and its
-jobs are `Request`s.
+jobs are `Request`s, or "sample" for a `ServerSample`.
 """
 
 import contextlib
@@ -12,8 +12,9 @@ import threading
 import time
 from dataclasses import asdict, dataclass, field
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
+from backends.metering import ServerSample
 from loadgen_harness import processes as wire
 from loadgen_harness.backend import (
     BackendError,
@@ -25,6 +26,7 @@ from loadgen_harness.backend import (
     Usage,
 )
 from loadgen_harness.findings import Finding
+from loadgen_harness.telemetry import ServerMetric
 from mtp_engine import Completion, Engine, EngineConfig, ModelError, SamplingParams
 
 _HOLD_S = 0.25
@@ -55,7 +57,9 @@ class _Service:
                 self._handle(*inbox.get())
             self._step()
 
-    def _handle(self, key: int, request: Request | None) -> None:
+    def _handle(self, key: int, request: Request | Literal["sample"] | None) -> None:
+        if isinstance(request, str):
+            return self._connection.sendall(wire.encode([(key, _sample(self._engine))]))
         if request is None:
             if key in self._request_ids:
                 self._engine.cancel(self._request_ids[key])
@@ -116,6 +120,21 @@ def _sampling_params(request: Request) -> SamplingParams:
         ignore_eos=request.ignore_eos,
         cache_salt=request.cache_salt,
     )
+
+
+def _sample(engine: Engine) -> ServerSample:
+    stats = engine.stats
+    sample: dict[ServerMetric, float] = {
+        "running": stats.running,
+        "waiting": stats.waiting,
+        "kv_usage": stats.cache_usage,
+        "preemptions": stats.preemptions,
+    }
+    if engine.config.prefix_cache:
+        sample |= {"cached_tokens": stats.cached_tokens, "queried_tokens": stats.queried_tokens}
+    if engine.speculative_steps:
+        sample |= {"drafted_tokens": stats.drafted_tokens, "accepted_tokens": stats.accepted_tokens}
+    return sample
 
 
 def _describe(model: str, engine: Engine) -> BackendInfo:

@@ -80,6 +80,29 @@ def test_each_step_is_timed_and_only_a_salt_shares_the_prefix_cache(model):
     assert with_backend(model, scenario, prefix_cache=True) == [0, 0, 0, 0, 64]
 
 
+def test_samples_show_the_load_and_the_totals(model):
+    async def scenario(backend, info):
+        [sample] = backend.samplers().values()
+        for _ in range(2):
+            prompt = tiny.prompt(7) * 10
+            *_, end = await chunks(backend, input_ids=prompt, max_new_tokens=60, cache_salt="a")
+        assert sum(end.drafts.drafted) > 0
+        assert await sample() == {
+            **dict.fromkeys(["running", "waiting", "kv_usage", "preemptions"], 0),
+            "cached_tokens": 64,
+            "queried_tokens": 140,
+            "drafted_tokens": 2 * sum(end.drafts.drafted),
+            "accepted_tokens": 2 * sum(end.drafts.accepted),
+        }
+        async with contextlib.aclosing(backend.generate(ENDLESS)) as stream:
+            await anext(stream)
+            busy = await sample()
+        assert (busy["running"], busy["waiting"]) == (1, 0)
+        assert 0 < busy["kv_usage"] < 1
+
+    with_backend(model, scenario, prefix_cache=True, prompt_lookup=True)
+
+
 def test_a_bad_or_abandoned_request_leaves_the_engine_serving(model):
     async def scenario(backend, info):
         with pytest.raises(RequestError, match="has token 5000"):
@@ -99,7 +122,7 @@ def test_a_killed_engine_fails_streams_watchers_and_later_requests(model):
         with pytest.raises(BackendError, match="died of signal 9"):
             async for _ in stream:
                 pass
-        for later in (backend.watch(), chunks(backend, max_new_tokens=2)):
+        for later in (backend.watch(), chunks(backend, max_new_tokens=2), backend._sample()):
             with pytest.raises(BackendError, match="died of signal 9"):
                 await later
 
