@@ -37,6 +37,7 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
         yield "speculation", ["--dataset", prompts, "--single=0", "--offline=0", "--ttft=80"]
     yield "speculation", ["--single=6", "--offline=0", "--delayed"]
     yield "speculation", ["--single=0", "--offline=32", "--rounds=4"]
+    yield "prefix_cache", []
     yield "torch_runner", []
     yield "serve", []
     yield "soak", []
