@@ -33,13 +33,16 @@ class JobMaker:
         if body.return_hidden_states and not self.gives_hidden_states:
             message = "return_hidden_states needs the server flag --enable-return-hidden-states"
             raise ApiError(400, message, param="return_hidden_states")
+        opening, skips_special = "", body.skip_special_tokens
         if isinstance(body, ChatBody):
             if body.top_logprobs and not body.logprobs:
                 raise ApiError(400, "top_logprobs needs logprobs: true", param="top_logprobs")
             self._check_choices(1, body.n)
-            chat = body.messages, body.chat_template_kwargs, self.context_length
-            prompts = [await asyncio.to_thread(self.vocabulary.encode_chat, *chat)]
-            logprobs = body.top_logprobs if body.logprobs else None
+            encode = self.vocabulary.encode_chat
+            prompt, opening = await asyncio.to_thread(encode, body, self.context_length)
+            prompts, logprobs = [prompt], body.top_logprobs if body.logprobs else None
+            if body.may_call_tools and self.vocabulary.is_call_tag_special:
+                skips_special = False
         else:
             prompts, logprobs = await self._prompts(body), body.logprobs
         new_tokens = self._new_tokens(body, max(map(len, prompts)))
@@ -64,11 +67,11 @@ class JobMaker:
             raise ApiError(400, str(error), param=str(error).split()[0]) from None
         text = TextOptions(
             stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
-            skip_special_tokens=body.skip_special_tokens,
-            continues_prompt=isinstance(body, CompletionBody),
+            skip_special_tokens=skips_special,
+            continues_prompt=isinstance(body, CompletionBody) or bool(opening),
         )
         interval = body.stream_interval if body.stream else new_tokens
-        return GenerationJob(prompts, body.n, params, text, interval)
+        return GenerationJob(prompts, body.n, params, text, interval, opening)
 
     async def _prompts(self, body: CompletionBody) -> list[list[int]]:
         given: Any = [body.prompt] if isinstance(body.prompt, str) else body.prompt

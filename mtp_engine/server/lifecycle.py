@@ -29,7 +29,7 @@ _SHUTDOWN_TIMEOUT_S = 1.0
 async def serve(spec: ServeSpec) -> int:
     """Serve until a signal comes, and return the exit status."""
     try:
-        config = EngineConfig(**spec.engine_options() | {"prefix_cache": spec.prefix_cache})
+        config = EngineConfig(**spec.engine_options(), prefix_cache=spec.prefix_cache)
     except ValueError as error:
         raise SetupError(error) from error
     async with AsyncExitStack() as stack:

@@ -29,6 +29,8 @@ class GenerationJob(NamedTuple):
     text: TextOptions
     interval: int
     """Between a choice's first token and its last, this many are gathered into a piece."""
+    call_opening: str = ""
+    """The start of a tool call, with which the prompt ends if `tool_choice` demands one."""
 
     @property
     def choices(self) -> int:

@@ -9,6 +9,7 @@ from msgspec.json import encode
 from mtp_engine.server.jobs import JobMaker
 from mtp_engine.server.messages import GenerationJob, Piece
 from mtp_engine.server.schema import Body, ChatBody
+from mtp_engine.server.tool_calls import CallParser
 
 Json = dict[str, Any]
 
@@ -39,6 +40,12 @@ class ResponseBuilder:
         self._cached_tokens = 0
         self._begun: set[int] = set()
         self._hidden: dict[int, list[float]] = {}
+        self._parsers: list[CallParser] = []
+        if isinstance(body, ChatBody) and body.may_call_tools:
+            schemas, parallel = body.tool_schemas(), body.parallel_tool_calls
+            self._parsers = [
+                CallParser(schemas, job.call_opening, parallel=parallel) for _ in range(job.n)
+            ]
 
     def whole(self, pieces: list[Piece]) -> Json:
         joined = [Piece(index) for index in range(self._job.choices)]
@@ -82,16 +89,27 @@ class ResponseBuilder:
         choice: Json = {"index": piece.index}
         if self._is_chat:
             role = {"role": "assistant"} if is_first else {}
-            choice["delta" if self._body.stream else "message"] = role | {"content": piece.text}
+            choice["delta" if self._body.stream else "message"] = role | self._message(piece)
         else:
             choice["text"] = piece.text
         choice["logprobs"] = self._logprobs(piece) if piece.logprobs else None
         choice["finish_reason"] = end and end.finish_reason
+        if choice["finish_reason"] == "stop" and self._parsers and self._parsers[piece.index].calls:
+            choice["finish_reason"] = "tool_calls"
         if self._body.return_token_ids:
             choice["token_ids"] = piece.token_ids
             if is_first and not self._is_chat:
                 choice["prompt_token_ids"] = self._job.prompts[piece.index // self._job.n]
         return choice
+
+    def _message(self, piece: Piece) -> Json:
+        if not self._parsers:
+            return {"content": piece.text}
+        content, calls = self._parsers[piece.index].feed(piece.text, is_last=bool(piece.end))
+        if not self._body.stream:
+            for call in calls:
+                del call["index"]
+        return {"content": content or None, "tool_calls": calls} if calls else {"content": content}
 
     def _chat_prompt(self) -> Json:
         """Return a chat's prompt ids, which go beside the choices, as in vLLM."""

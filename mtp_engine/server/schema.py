@@ -31,7 +31,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "verbosity": ("medium",),
 }
-"""Unsupported fields, and the values at which they have no effect."""
+"""Fields that one route or both lack, and the values at which they have no effect."""
 _INERT = {
     "metadata",
     "parallel_tool_calls",
@@ -89,14 +89,35 @@ class TextPart(Struct):
     text: str
 
 
+class Function(Struct):
+    """A tool's definition, a call to it or a choice of it."""
+
+    name: Annotated[str, Meta(pattern=r'\A[^"\\<>\n]+\Z')]
+    parameters: dict[str, Any] | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class FunctionItem(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+    id: str | None = None
+
+
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
     name: str | None = None
-    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+    tool_calls: list[FunctionItem] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
     audio: None = None
     function_call: None = None
-    reasoning_content: None = None
+
+    def __post_init__(self) -> None:
+        if self.role != "assistant" and self.content is None:
+            raise ValueError(f"a {self.role} message needs content")
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise ValueError("only an assistant message can have tool_calls or reasoning_content")
 
 
 class ChatBody(Body, kw_only=True):
@@ -104,6 +125,30 @@ class ChatBody(Body, kw_only=True):
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []
+    """As they were sent, since a template prints every key in its order."""
+    tool_choice: Literal["none", "auto", "required"] | FunctionItem = "auto"
+    parallel_tool_calls: bool = True
+
+    def __post_init__(self) -> None:
+        names, choice = self.tool_schemas(), self.tool_choice
+        if choice == "required" and not names:
+            raise ApiError(400, 'tool_choice "required" needs tools', param="tool_choice")
+        if isinstance(choice, FunctionItem) and choice.function.name not in names:
+            message = f"tool_choice names `{choice.function.name:.100}`, which is not in tools"
+            raise ApiError(400, message, param="tool_choice")
+
+    @property
+    def may_call_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    def tool_schemas(self) -> dict[str, dict[str, Any]]:
+        """Return the schema of each tool's parameters, by its name."""
+        try:
+            tools = msgspec.convert(self.tools, list[FunctionItem])
+        except msgspec.ValidationError as error:
+            raise ApiError(400, str(error).replace("`$", "`$.tools"), param="tools") from None
+        return {tool.function.name: tool.function.parameters or {} for tool in tools}
 
 
 _B = TypeVar("_B", bound=Body)

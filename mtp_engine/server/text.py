@@ -53,7 +53,9 @@ class ReplyText:
         """Return the text that has become final since the last call."""
         if is_last:
             return self._held + ("" if self._stopped else self._decode(self._window)[self._seen :])
-        cut = min((_opening(self._held, stop) for stop in self._stops), default=len(self._held))
+        cut = min(
+            (partial_match(self._held, stop) for stop in self._stops), default=len(self._held)
+        )
         text, self._held = self._held[:cut], self._held[cut:]
         return text
 
@@ -68,7 +70,7 @@ class ReplyText:
         return new
 
 
-def _opening(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Find the start of the longest suffix of `text` that is a prefix of `stop`."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

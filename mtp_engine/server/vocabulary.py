@@ -4,17 +4,29 @@ import functools
 import inspect
 import os
 import re
-import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from loadgen_harness.errors import SetupError
 from loadgen_harness.token_limit import is_far_over
 from mtp_engine.server.errors import ApiError
-from mtp_engine.server.schema import Message
+from mtp_engine.server.schema import ChatBody, Function, FunctionItem, Message
 from mtp_engine.server.text import BROKEN
+from mtp_engine.server.tool_calls import OPEN, call_opening
+
+_EXAMPLE = "example_tool_0"
+_EXAMPLE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _EXAMPLE,
+        "description": "An example.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_EXAMPLE_CALL = FunctionItem(Function(_EXAMPLE), id="123456789")
 
 
 class Vocabulary:
@@ -25,8 +37,15 @@ class Vocabulary:
         self.tokenizer.no_padding()
         self._lead = self.encode("a", add_special_tokens=False)
         self.spell = functools.cache(self._spell)
-        with suppress(ApiError):  # Compile the template before a request waits for it.
-            self.encode_chat([Message("user", "a")], {})
+        self.is_call_tag_special = OPEN not in self.tokenizer.decode(
+            self.encode(OPEN, add_special_tokens=False), skip_special_tokens=True
+        )
+        self._takes_tools, self._example = False, ""
+        with suppress(ApiError):  # This also compiles the template before a request waits for it.
+            chat = ChatBody(messages=[Message("user", "a")], tools=[_EXAMPLE_TOOL])
+            self._takes_tools = _EXAMPLE in self._render(chat)
+            chat.messages.append(Message("assistant", tool_calls=[_EXAMPLE_CALL]))
+            self._example = self._render(chat)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch form releases the GIL.
@@ -42,22 +61,40 @@ class Vocabulary:
         message = f"the prompt exceeds the maximum context length of {limit}. Shorten the prompt"
         raise ApiError(400, message, param=param, code="context_length_exceeded")
 
-    def encode_chat(
-        self, messages: list[Message], variables: Mapping[str, Any], limit: int = sys.maxsize
-    ) -> list[int]:
+    def encode_chat(self, body: ChatBody, limit: int) -> tuple[list[int], str]:
+        """Return the prompt, and the start of a call with which it ends if one is demanded."""
+        text, opening = self._render(body), ""
+        if not self._takes_tools and (body.tools or any(m.tool_calls for m in body.messages)):
+            message = "tools are not supported by this model, whose chat template omits them"
+            raise ApiError(400, message, param="tools" if body.tools else "messages")
+        if body.tool_choice not in ("none", "auto"):
+            name = None if isinstance(body.tool_choice, str) else body.tool_choice.function.name
+            if not (opening := call_opening(self._example, _EXAMPLE, name) or ""):
+                message = 'the server cannot begin a call in this model\'s format. Use "auto"'
+                raise ApiError(400, message, param="tool_choice")
+            if text.rstrip().endswith("<think>"):
+                text += "\n</think>\n\n"
+        return self.encode_prompt(text + opening, limit, "messages", special=False), opening
+
+    def _render(self, body: ChatBody) -> str:
+        variables = body.chat_template_kwargs
         own = inspect.signature(self._templates.apply_chat_template).parameters
         for name in variables.keys() & own:  # One of them would replace the template itself.
             raise ApiError(400, f"`{name}` cannot be set", param="chat_template_kwargs")
         if not self._templates.chat_template:
             raise ApiError(400, "this model has no chat template. Use /v1/completions")
         try:
-            text = self._templates.apply_chat_template(
-                list(map(_turn, messages)), add_generation_prompt=True, tokenize=False, **variables
+            text: str = self._templates.apply_chat_template(
+                list(map(_turn, body.messages)),
+                tools=body.tools or None,
+                add_generation_prompt=True,
+                tokenize=False,
+                **variables,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             reason = f"the model's chat template refuses these messages: {error}"
             raise ApiError(400, reason, param="messages") from error
-        return self.encode_prompt(text, limit, "messages", special=False)
+        return text
 
     def _spell(self, token: int) -> tuple[str, list[int]]:
         """Return a token's text and bytes. A partial character is as OpenAI's: `bytes:\\xf0`."""
@@ -69,12 +106,28 @@ class Vocabulary:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw), raw
 
 
-def _turn(message: Message) -> dict[str, str]:
-    content = message.content
+def _turn(message: Message) -> dict[str, Any]:
+    content = message.content or ""
+    optional = {
+        "name": message.name,
+        "tool_calls": list(map(_call, message.tool_calls or ())),
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content,
+    }
     return {
         "role": "system" if message.role == "developer" else message.role,
         "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
-    } | ({"name": message.name} if message.name else {})
+    } | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: FunctionItem) -> dict[str, Any]:
+    """Give a call the form that templates expect, in which its arguments are an object."""
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        with suppress(msgspec.DecodeError):  # A model can write invalid JSON, or be cut short.
+            arguments = msgspec.json.decode(arguments)
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _raw_bytes(piece: str) -> list[int]:

@@ -16,6 +16,7 @@ from perf.served import wait_for
 from perf.soak import Soak
 from tests.mtp_engine.server.serving import BATCH, ENDLESS, QUEUE, user
 
+TOOL = {"type": "function", "function": {"name": "f"}}
 ROUTES = {"/v1/completions": {"prompt": "Hi"}, "/v1/chat/completions": {"messages": user("Hi")}}
 
 
@@ -69,7 +70,12 @@ def error_of(response, status):
         ({"messages": user([{"type": "image_url"}])}, "messages", "image_url"),
         ({"messages": [user("a")[0] | {"reasoning_content": "b"}]}, "messages", "reasoning"),
         ({"messages": user("a"), "top_logprobs": 2}, "top_logprobs", "logprobs: true"),
-        ({"messages": user("a"), "tools": [{"type": "function"}]}, "tools", "not supported"),
+        ({"messages": user("a"), "tools": [{"type": "function"}]}, "tools", "$.tools[0]"),
+        ({"messages": user("a"), "tools": [TOOL]}, "tools", "not supported by this model"),
+        ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "messages", "omits them"),
+        ({"messages": user(None)}, "messages", "needs content"),
+        ({"messages": user("a"), "tool_choice": "required"}, "tool_choice", "needs tools"),
+        ({"messages": user("a"), "tool_choice": TOOL}, "tool_choice", "not in tools"),
     ],
 )
 def test_a_refusal_names_the_field_and_the_reason(server, fields, param, words):
@@ -93,6 +99,14 @@ def test_fields_that_change_nothing_are_let_through(server):
     harmless = {"presence_penalty": 0, "best_of": 1, "user": "me", "suffix": None, "top_k": -1}
     harmless |= {"prompt_cache_retention": "24h", "prompt_cache_options": {"ttl": "30m"}}
     assert server.one(prompt="Hi", **harmless) == server.one(prompt="Hi")
+
+
+def test_an_assistants_null_content_is_an_empty_one(server):
+    null, empty = (
+        server.one(messages=[{"role": "assistant", "content": content}, *user("a")], max_tokens=3)
+        for content in (None, "")
+    )
+    assert null == empty
 
 
 @pytest.mark.parametrize(
