@@ -17,7 +17,7 @@ from aiohttp.http import HttpProcessingError
 from loadgen_harness.errors import SetupError
 from loadgen_harness.spec import ServeSpec
 from mtp_engine.server.engine_link import EngineLink, EngineProcess
-from mtp_engine.server.routes import Gate, Routes
+from mtp_engine.server.routes import Gateway, Routes
 from mtp_engine.server.vocabulary import Vocabulary
 from mtp_engine.types import EngineConfig
 
@@ -38,7 +38,7 @@ async def serve(spec: ServeSpec) -> int:
         process = EngineProcess(spec.model, config)
         stack.callback(process.close)
         vocabulary = await _load_vocabulary(spec.model, process)
-        gate = Gate(spec.api_key)
+        gate = Gateway(spec.api_key)
         await _open_site(gate, listener, stack)
         signals = _stop_signals()
         stop = asyncio.create_task(signals.get())
@@ -76,7 +76,9 @@ async def _load_vocabulary(model: str, process: EngineProcess) -> Vocabulary:
         raise
 
 
-async def _drain(gate: Gate, engine: EngineLink, signals: asyncio.Queue[int], seconds: int) -> None:
+async def _drain(
+    gate: Gateway, engine: EngineLink, signals: asyncio.Queue[int], seconds: int
+) -> None:
     _say(f"Draining for up to {seconds} s. Another signal ends that.")
     waits = asyncio.create_task(gate.drain()), asyncio.create_task(signals.get())
     await _first(*waits, timeout_s=seconds)
@@ -102,7 +104,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _open_site(gate: Gate, listener: socket.socket, stack: AsyncExitStack) -> None:
+async def _open_site(gate: Gateway, listener: socket.socket, stack: AsyncExitStack) -> None:
     logging.getLogger("aiohttp.server").addFilter(_is_server_error)
     runner = web.AppRunner(
         gate.application(),

@@ -149,7 +149,7 @@ _TABLE: tuple[tuple[str, str, _Route], ...] = (
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class Gate:
+class Gateway:
     def __init__(self, api_key: str | None) -> None:
         self._key = api_key and os.fsencode(api_key.strip())
         self.routes: Routes | None = None
