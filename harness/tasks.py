@@ -56,7 +56,8 @@ def first_error() -> Iterator[None]:
     try:
         yield
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        with first_error():
+            raise errors.exceptions[0] from None
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -1,4 +1,4 @@
-"""The Python API: `run`, `sweep` and `load`. Its modules hold what all our packages share.
+"""The Python API: `run`, `bench`, `sweep` and `load`. Its modules hold what all our packages share.
 
 Every process of ours imports this package first, so the API is loaded only when it is used.
 """
@@ -6,7 +6,7 @@ Every process of ours imports this package first, so the API is loaded only when
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from loadgen_harness.api import PeakResult, Result, SweepResult, load, run, sweep
+    from loadgen_harness.api import PeakResult, Result, SweepResult, bench, load, run, sweep
     from loadgen_harness.errors import Error
     from loadgen_harness.findings import Finding
     from loadgen_harness.result import LatencyStats
@@ -18,6 +18,7 @@ __all__ = [
     "PeakResult",
     "Result",
     "SweepResult",
+    "bench",
     "load",
     "run",
     "sweep",

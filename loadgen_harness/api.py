@@ -33,9 +33,16 @@ from loadgen_harness.folder import (
     read_series,
 )
 from loadgen_harness.imports import ROOT
-from loadgen_harness.result import REQUEST_METRICS, LatencyStats, RequestRecord, RunResult, Status
+from loadgen_harness.result import (
+    REQUEST_METRICS,
+    STATISTICS,
+    LatencyStats,
+    RequestRecord,
+    RunResult,
+    Status,
+)
 from loadgen_harness.series import Peak, Point, Sweep
-from loadgen_harness.spec import RunSpec, SweepSpec
+from loadgen_harness.spec import BenchSpec, RunSpec, SweepSpec
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -105,7 +112,7 @@ class SweepResult(Sweep):
             if LatencyStats not in get_args(each.type):
                 columns[each.name] = values
                 continue
-            for rank in (rank.name for rank in fields(LatencyStats)):
+            for rank in STATISTICS:
                 columns[f"{each.name}_{rank}"] = [v and getattr(v, rank) for v in values]
         return pd.DataFrame(columns)
 
@@ -139,6 +146,12 @@ def run(*, config: _File | None = None, quiet: bool = False, **flags: Any) -> Re
     command would print goes to standard error, unless `quiet`.
     """
     return _load_runs(_call(RunSpec, flags, config, quiet))
+
+
+@_with_flags_of(BenchSpec)
+def bench(*, config: _File | None = None, quiet: bool = False, **flags: Any) -> Result:
+    """Do what `loadgen-harness bench` does. The arguments and errors are those of `run`."""
+    return _load_runs(_call(BenchSpec, flags, config, quiet))
 
 
 @_with_flags_of(SweepSpec)

@@ -7,7 +7,7 @@ Code = Literal[
     # Why a run is not valid.
     "request_failed", "aborted", "interrupted", "stopped_early", "no_result",
     "loadgen_error", "loadgen_invalid", "over_limit", "too_short", "too_few_requests",
-    "compliance_failed", "no_valid_rate",
+    "compliance_failed", "no_valid_rate", "error_rate",
     "not_scored", "scoring_failed", "missing_replies", "accuracy_target",
     # How it deviates from its benchmark.
     "model", "tokenizer", "round", "scenario", "scorer", "data", "sampling", "ignore_eos",
@@ -19,6 +19,7 @@ Code = Literal[
     "client_stall",
     "client_bottleneck", "connection_limit", "lost_requests", "low_concurrency", "ttft_growth",
     "narrow_margin", "imprecise_peak", "no_effect", "late_usage", "revised_count",
+    "conversation_cut", "mixed_releases",
     "unused_column", "skipped_rows", "suspect_row", "block_size",
     "telemetry",
     # Stored by a release that had no codes.

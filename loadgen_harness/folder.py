@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from loadgen_harness.benchmarks import COMPLIANCE_TESTS
@@ -17,7 +18,7 @@ from loadgen_harness.mlperf_files import (
     LOADGEN_LOGS,
     USER_CONF,
 )
-from loadgen_harness.result import MODES, Mode, RequestRecord, RunResult, StoredReply
+from loadgen_harness.result import MODES, Mode, RequestRecord, RunResult, StoredChunks, StoredReply
 from loadgen_harness.series import Peak, Sweep
 from loadgen_harness.stored import read_json, read_lines
 
@@ -46,7 +47,15 @@ def read_result(folder: Path) -> RunResult:
 
 
 def read_requests(folder: Path) -> list[RequestRecord]:
-    return list(read_lines(folder / REQUESTS, RequestRecord))
+    records = read_lines(folder / REQUESTS, RequestRecord)
+    if not (folder / RESULT).is_file() or not (window := read_result(folder).window):
+        return list(records)
+    return [r if window.holds(r.scheduled_s) else replace(r, measured=False) for r in records]
+
+
+def read_chunks(folder: Path) -> Iterator[StoredChunks]:
+    """Read the chunks of each request, in the order of `read_requests`."""
+    return read_lines(folder / REQUESTS, StoredChunks)
 
 
 def read_replies(folder: Path) -> Iterator[StoredReply]:
@@ -100,7 +109,8 @@ def _runs_among(folders: Sequence[Path]) -> list[Path]:
 
 def name_a_run(folder: Path) -> str:
     """Advise the user to name a run's folder, with an example from within this one."""
-    found = (path.parent for depth in ("*", "*/*") for path in folder.glob(f"{depth}/{DETAIL_LOG}"))
+    patterns = (f"{depth}/{name}" for depth in ("*", "*/*") for name in (DETAIL_LOG, RESULT))
+    found = (path.parent for pattern in patterns for path in folder.glob(pattern))
     example = min(found, default=None)
     return f"Name the folder of a run{f', such as {example}' if example else ''}."
 

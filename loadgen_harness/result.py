@@ -1,7 +1,7 @@
 """The schemas of `result.json` and `requests.jsonl`. docs/results.md defines each field."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -12,6 +12,11 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 Status = Literal["valid", "invalid", "failed", "interrupted"]
 
 FORMAT = 1
+BENCH = "Bench"
+"""The `scenario` of a bench run."""
+PERCENTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
+STATISTICS = ("mean", *PERCENTILES, "max")
+"""The fields of `LatencyStats`, in the order to show them."""
 _NOTABLE_OVERRUN = 1.01
 
 
@@ -34,6 +39,12 @@ class RequestRecord:
     error: str | None
     attempts: int = 1
     retokenized: bool = False
+    conversation: int | None = None
+    turn: int | None = None
+    cached_tokens: int | None = None
+    ideal_cached_tokens: int | None = None
+    measured: bool = True
+    """Whether it was due in the run's window. It is not stored: `read_requests` sets it."""
 
     @property
     def completed(self) -> bool:
@@ -85,6 +96,20 @@ class StoredReply:
 
 
 @dataclass(frozen=True, slots=True)
+class StoredChunks:
+    """The chunks of the reply in a line of requests.jsonl."""
+
+    scheduled_s: float
+    chunk_gaps_ms: list[float] = field(default_factory=list)
+    chunk_tokens: list[Annotated[int, msgspec.Meta(ge=1)]] | None = None
+    """The tokens in each chunk, the first included. None if each has one."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.chunk_tokens or [1] * (len(self.chunk_gaps_ms) + 1)
+
+
+@dataclass(frozen=True, slots=True)
 class LatencyStats:
     """A distribution of times, in ms."""
 
@@ -93,6 +118,77 @@ class LatencyStats:
     p90: float
     p99: float
     max: float
+    p95: float | None = None
+    """None in the files of release 6bc14c2 and before."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Window:
+    """The part of a bench run that its figures cover."""
+
+    start_s: float
+    end_s: float
+    requests: int = 0
+    """How many were due in it."""
+    includes_drain: bool = False
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start_s
+
+    def holds(self, time_s: float) -> bool:
+        return self.start_s <= time_s <= self.end_s
+
+    def overlap_s(self, start_s: float, end_s: float) -> float:
+        return max(min(end_s, self.end_s) - max(start_s, self.start_s), 0.0)
+
+    def share_of(self, record: RequestRecord) -> float:
+        """Return the share of a reply that came in the window, if its tokens were evenly spaced."""
+        first_s, tokens = record.first_token_s, max(record.output_tokens, 1)
+        if first_s is None or not record.completed:
+            return 0.0
+        if (decode_s := record.done_s - first_s) <= 0:
+            return float(self.holds(first_s))
+        later = self.overlap_s(first_s, record.done_s) / decode_s
+        return (self.holds(first_s) + (tokens - 1) * later) / tokens
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Goodput:
+    requests_per_s: float
+    share: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PrefixCacheStats:
+    hit_rate: float | None
+    ideal_hit_rate: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TurnStats:
+    turn: int
+    requests: int
+    mean_input_tokens: float
+    ttft_ms: LatencyStats
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PerAccelerator:
+    accelerators: int
+    tokens_per_s: float
+    total_tokens_per_s: float
+    requests_per_s: float
+    goodput_per_s: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Energy:
+    source: str
+    joules: float
+    watts: float
+    joules_per_token: float | None
+    """For each output token."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -173,6 +269,20 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     ttft_ms: LatencyStats | None
     tpot_ms: LatencyStats | None
     latency_ms: LatencyStats | None
+    itl_ms: LatencyStats | None = None
+    chunk_gap_ms: LatencyStats | None = None
+    input_tokens_per_s: float | None = None
+    total_tokens_per_s: float | None = None
+    error_rate: float | None = None
+    goodput: Goodput | None = None
+    window: Window | None = None
+    mean_in_flight: float | None = None
+    tokens_per_s_per_user: float | None = None
+    decode_tokens_per_s_per_user: float | None = None
+    prefix_cache: PrefixCacheStats | None = None
+    ttft_by_turn: list[TurnStats] = []
+    per_accelerator: PerAccelerator | None = None
+    energy: Energy | None = None
     endpoints: list[EndpointMetrics] = []
     speculation: SpeculationStats | None
     accuracy: dict[str, float] | None = None
@@ -186,6 +296,13 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
         return self.mode == "performance" and not self.compliance
 
     @property
+    def limits_ms(self) -> dict[str, float]:
+        """The limits that the run is held to, by `ttft`, `tpot` and `latency`."""
+        given = self.settings.get("limits") or self.settings.get("loadgen") or {}
+        found = {name: given.get(f"{name}_limit_ms") for name in ("ttft", "tpot", "latency")}
+        return {name: limit for name, limit in found.items() if limit and self.is_timed}
+
+    @property
     def is_finished(self) -> bool:
         return self.status in ("valid", "invalid")
 
@@ -196,6 +313,6 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
         In Server, LoadGen stops its clock at the last query's reply, which others may outlast.
         """
         counted_s, whole_s = self.duration_s, self.last_reply_s
-        if counted_s and whole_s and whole_s > counted_s * _NOTABLE_OVERRUN:
+        if not self.window and counted_s and whole_s and whole_s > counted_s * _NOTABLE_OVERRUN:
             return self.tokens.output / whole_s
         return None

@@ -4,9 +4,18 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from loadgen_harness.findings import Finding
-from loadgen_harness.result import FORMAT, LatencyStats, Status
+from loadgen_harness.result import (
+    FORMAT,
+    Energy,
+    Goodput,
+    LatencyStats,
+    PerAccelerator,
+    PrefixCacheStats,
+    Status,
+    Window,
+)
 
-Cause = Literal["TTFT", "TPOT", "failures"]
+Cause = Literal["TTFT", "TPOT", "latency", "failures"]
 ProbeOutcome = Literal["valid", "promising", "over", "unfinished"]
 """A full run that LoadGen accepts; a short one that held the limits; one that cannot pass; one
 that says nothing about its rate."""
@@ -27,6 +36,7 @@ class SeriesRecord:
     reasons: list[Finding] = field(default_factory=list)
     deviations: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
+    title: str | None = None
     work: dict[str, Any]
     """The fingerprint that --resume must find unchanged."""
 
@@ -93,10 +103,22 @@ class Point(_RunSummary):
     decode_tokens_per_s_per_user: float | None
     tokens_per_step: float | None
     latency_ms: LatencyStats | None
+    itl_ms: LatencyStats | None = None
+    chunk_gap_ms: LatencyStats | None = None
+    input_tokens_per_s: float | None = None
+    total_tokens_per_s: float | None = None
+    error_rate: float | None = None
+    goodput: Goodput | None = None
+    window: Window | None = None
+    prefix_cache: PrefixCacheStats | None = None
+    per_accelerator: PerAccelerator | None = None
+    energy: Energy | None = None
 
 
 @dataclass(kw_only=True)
 class Sweep(SeriesRecord):
     FILE: ClassVar[str] = "sweep.json"
 
+    limits: dict[str, float | None] = field(default_factory=dict)
+    """As in a level's `settings`."""
     points: list[Point] = field(default_factory=list)

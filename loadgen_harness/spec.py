@@ -4,6 +4,7 @@ A spec holds only what the user said. None leaves a setting to user.conf or to t
 """
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -22,6 +23,7 @@ from loadgen_harness.flags import (
     PositiveOrZero,
     Spec,
     flag,
+    spelled,
     switch,
 )
 
@@ -197,6 +199,42 @@ class LoadSpec(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrafficSpec(Spec):
+    GROUP = "load shape and length", "Times count from when a request was due."
+
+    request_rate: Annotated[float, Meta(ge=0.0001)] | None = flag(
+        "X", "start X conversations a second, whatever the backend does; inf is all at once"
+    )
+    burstiness: Annotated[float, Meta(ge=0.01)] | None = flag(
+        "B", "the shape of the gamma-distributed gaps: 1 is Poisson (default), inf is even"
+    )
+    replay: bool = switch("send each request at its timestamp in the trace")
+    speedup: Positive | None = flag("X", "replay X times as fast")
+    requests: Count | None = flag(
+        "N", "conversations to start after the warm-up (default: one pass over a file)"
+    )
+    duration: Positive | None = flag("SECONDS", "how long to measure, after the warm-up")
+    warmup: PositiveOrZero = flag("SECONDS", "full load that is not measured, after the ramp", 0.0)
+    ramp: PositiveOrZero = flag("SECONDS", "first raise the load from nothing, unmeasured", 0.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitSpec(Spec):
+    GROUP = "service level", "With no limit, any run without failures is valid."
+
+    ttft_limit_ms: Positive | None = flag("X", "on time to first token")
+    tpot_limit_ms: Positive | None = flag("X", "on time per output token")
+    latency_limit_ms: Positive | None = flag("X", "on the time to the last token")
+    limit_percentile: Annotated[float, Meta(ge=1, le=100)] | None = flag(
+        "P", "the percentile that must be within each limit (default: 99)"
+    )
+    max_error_rate: Annotated[float, Meta(ge=0, le=1)] = flag(
+        "R", "the share of requests that may fail, such as 0.01 (default: 0)", 0.0
+    )
+    accelerators: Count | None = flag("N", "how many serve the model; adds figures for each")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplingSpec(Spec):
     GROUP = "sampling", "A change from the benchmark's sampling is a deviation."
 
@@ -346,13 +384,13 @@ class ScoringSpec(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SessionSpec(DataSpec, SamplingSpec, LoadSpec, BackendSpec, EngineSpec):
+class SessionSpec(DataSpec, SamplingSpec, BackendSpec, EngineSpec):
     """The flags of every command that starts a backend and measures it."""
 
     output_dir: Path | None = flag(
         "DIR", "where to write the run (default: a fresh folder under results/)"
     )
-    resume: bool = switch("continue the unfinished accuracy run, search or sweep in --output-dir")
+    title: str | None = flag("TEXT", "what is being measured, for the top of the report")
 
     def run(self, **changes: Any) -> "RunSpec":
         """Derive the spec of one of this command's runs."""
@@ -361,7 +399,14 @@ class SessionSpec(DataSpec, SamplingSpec, LoadSpec, BackendSpec, EngineSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OneScenario(SessionSpec):
+class BenchmarkSpec(LoadSpec, SessionSpec):
+    """The flags of the commands that take their load from a benchmark and user.conf."""
+
+    resume: bool = switch("continue the unfinished accuracy run, search or sweep in --output-dir")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OneScenario(BenchmarkSpec):
     @classmethod
     def normalize(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Read the scenario and the mode where MLPerf's reference implementations put them."""
@@ -421,7 +466,52 @@ class PeakSpec(_OneScenario):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepSpec(_OneScenario):
+class BenchSpec(TrafficSpec, WorkloadSpec, LimitSpec, SessionSpec, TelemetrySpec):
+    COMMAND = "bench"
+
+    concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] | None = flag(
+        "N", "a closed loop of N users (default: 1, without --request-rate or --replay)"
+    )
+    max_concurrency: Count | None = flag(
+        "N", "the most requests in flight; waiting is counted in latency (default: no limit)"
+    )
+    prefix_cache: bool | None = switch(
+        "let shared prefixes hit the cache, though never a repeated row (default: on)", True
+    )
+
+    def __post_init__(self) -> None:
+        shapes = [name for name in ("concurrency", "request_rate", "replay") if getattr(self, name)]
+        if len(shapes) > 1:
+            raise SetupError(
+                f"{' and '.join(map(spelled, shapes))} are different loads. Keep one; "
+                "--max-concurrency limits the requests in flight at a rate or in a replay."
+            )
+        if self.burstiness and not self.request_rate:
+            raise SetupError("--burstiness needs --request-rate.")
+        if self.speedup and not self.replay:
+            raise SetupError("--speedup needs --replay.")
+        if self.ramp and self.replay:
+            raise SetupError("--ramp is not allowed with --replay. --warmup skips a trace's start.")
+        if self.request_rate == math.inf and not self.users:
+            for name in ("duration", "warmup", "ramp"):
+                if getattr(self, name):
+                    raise SetupError(
+                        f"--request-rate inf sends everything at once, so it takes no "
+                        f"{spelled(name)}. Give --concurrency instead."
+                    )
+
+    @property
+    def users(self) -> int | None:
+        """The size of the closed loop, if the load is one. vLLM's flags for one give one here."""
+        if self.request_rate == math.inf:
+            return self.max_concurrency
+        if self.request_rate or self.replay:
+            return None
+        return self.concurrency or self.max_concurrency or 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSpec(TrafficSpec, WorkloadSpec, LimitSpec, _OneScenario, TelemetrySpec):
     COMMAND = "sweep"
 
     scenario: str = flag(None, None, "Offline", choices=["Offline"])
@@ -433,6 +523,17 @@ class SweepSpec(_OneScenario):
         parse=_levels,
         repeats=False,
     )
+    prefix_cache: bool | None = switch(
+        "let shared prefixes hit the cache, though never a repeated row (default: off)", None
+    )
+
+    def level(self, concurrency: int) -> BenchSpec:
+        """Derive a level's spec. At a rate or in a replay, it limits the requests in flight."""
+        given = {each.name: getattr(self, each.name) for each in fields(BenchSpec)}
+        is_open = self.request_rate or self.replay
+        key = "max_concurrency" if is_open else "concurrency"
+        given |= {"concurrency": None, key: concurrency}
+        return BenchSpec(**given)
 
     def __post_init__(self) -> None:
         if self.scenario != "Offline":
@@ -442,7 +543,7 @@ class SweepSpec(_OneScenario):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SubmitSpec(SessionSpec, ScoringSpec):
+class SubmitSpec(BenchmarkSpec, ScoringSpec):
     COMMAND = "submit"
 
     system: Path | None = flag(

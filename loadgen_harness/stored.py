@@ -62,17 +62,22 @@ def read_lines(
     path: Path,
     kind: type[T],
     remedy: str = _KEEP_AS_WRITTEN,
-    where: Callable[[dict[str, Any]], bool] = lambda row: True,
+    where: Callable[[dict[str, Any]], bool] | None = None,
 ) -> Iterator[T]:
     """Read a JSONL file, if there is one. A killed run may have cut its last line short."""
     if not path.exists():
         return
+    decode = msgspec.json.Decoder(kind).decode
     with open_text(path, errors="replace") as file:
         for number, line in enumerate(file, start=1):
             try:
                 # msgspec's own parser refuses half a surrogate pair, which a server can send.
-                if line.strip() and where(row := msgspec.convert(_DECODER.decode(line), dict)):
-                    yield msgspec.convert(row, kind)
+                if line.strip() and (where or "\\ud" in line):
+                    row = msgspec.convert(_DECODER.decode(line), dict)
+                    if where is None or where(row):
+                        yield msgspec.convert(row, kind)
+                elif line.strip():
+                    yield decode(line)
             except (ValueError, RecursionError) as error:
                 if line.endswith("\n"):
                     raise FileError(f"{path}:{number}: is damaged ({error}). {remedy}.") from error

@@ -20,6 +20,7 @@ from loadgen_harness.flags import Spec
 from loadgen_harness.imports import skip_torch
 from loadgen_harness.secrets import hide, protect
 from loadgen_harness.spec import (
+    BenchSpec,
     PeakSpec,
     PrepareSpec,
     RunSpec,
@@ -104,6 +105,10 @@ def _execute_spec(spec: Spec) -> tuple[Exit, Path | None]:
             from harness.execution.command import run
 
             is_valid, folder = run(spec, make_backend)
+        case BenchSpec():
+            from harness.execution.bench import bench
+
+            is_valid, folder = bench(spec, make_backend)
         case SweepSpec():
             from harness.search.sweep import sweep
 

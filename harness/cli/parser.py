@@ -12,7 +12,15 @@ from loadgen_harness.arguments import Parser
 from loadgen_harness.config import add_config_flag
 from loadgen_harness.console import show
 from loadgen_harness.flags import Spec, add_flags
-from loadgen_harness.spec import PeakSpec, PrepareSpec, RunSpec, SubmitSpec, SweepSpec, TrainSpec
+from loadgen_harness.spec import (
+    BenchSpec,
+    PeakSpec,
+    PrepareSpec,
+    RunSpec,
+    SubmitSpec,
+    SweepSpec,
+    TrainSpec,
+)
 from mtp_engine.server import cli as serve_command
 from submission_checker import cli as check_command
 
@@ -20,6 +28,7 @@ _EXAMPLES = """\
 examples:
   loadgen-harness run --scenario Offline --mode both
   loadgen-harness run --url http://127.0.0.1:8000 --scenario Server --target-qps 20
+  loadgen-harness bench --url http://127.0.0.1:8000 --isl 1024 --osl 128 --concurrency 32
   loadgen-harness find-peak --url http://127.0.0.1:8000
   loadgen-harness compare runs/before runs/after
   loadgen-harness submit --submitter Acme
@@ -38,6 +47,17 @@ examples:
 
 exit status:
   0 valid, 1 invalid or failed, 2 could not start, 130 interrupted"""
+
+_BENCH_EXAMPLES = """\
+examples:
+  loadgen-harness bench --url http://127.0.0.1:8000 --isl 1024 --osl 128 --concurrency 32
+  loadgen-harness bench --url http://127.0.0.1:8000 --dataset sharegpt.json --request-rate 4 \\
+      --think-time 5 --warmup 30 --duration 300 --ttft-limit-ms 500 --tpot-limit-ms 50
+  loadgen-harness bench --isl 64 --osl 32 --turns 4 --shared-prefix-len 512 --requests 4
+  loadgen-harness bench --url http://127.0.0.1:8000 --dataset mooncake.jsonl --replay --shrink 16
+
+exit status:
+  0 valid, 1 over a limit or failed, 2 could not start, 130 interrupted"""
 
 _PREPARE_EXAMPLES = """\
 examples:
@@ -139,6 +159,7 @@ def build_parser() -> argparse.ArgumentParser:
             "--version", action=_ShowVersion, nargs=0, default=argparse.SUPPRESS, help=summary
         )
     _takes(run, RunSpec)
+    _takes(add("bench", "measure your own workload", _BENCH_EXAMPLES), BenchSpec)
     _takes(add("find-peak", "find the highest valid Server rate", _PEAK_EXAMPLES), PeakSpec)
     _takes(add("sweep", "run at several levels of concurrency", _SWEEP_EXAMPLES), SweepSpec)
     _takes(

@@ -18,7 +18,8 @@ def prepare(spec: PrepareSpec) -> None:
     file = data.source.file
     if file and spec.output and spec.output.exists() and spec.output.samefile(file.path):
         raise SetupError(f"--output {spec.output} is the data set itself. Name another file.")
-    prepared = data.build(load_tokenizer(data.tokenizer or benchmark.model), spec.context_length)
+    tokenizer = load_tokenizer(data.tokenizer or benchmark.model)
+    prepared = data.build(tokenizer, data.budget(spec.context_length))
     limits = {sample.max_new_tokens or data.max_new_tokens for sample in prepared.samples}
     new_tokens = f"{min(limits):,}" + (f" to {max(limits):,}" if len(limits) > 1 else "")
     show(str(length_statistics(prepared.samples)))

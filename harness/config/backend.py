@@ -95,7 +95,8 @@ def make_backend(plan: "RunPlan") -> Backend:
     if serving.backend == "local":
         from backends.local import LocalBackend
 
-        return LocalBackend(plan.model, **spec.engine_options())
+        cache = {"prefix_cache": True} if plan.prefix_cache else {}
+        return LocalBackend(plan.model, **spec.engine_options() | cache)
     options = BackendOptions(
         model=spec.api_model_name or spec.model or (None if serving.urls else plan.model),
         urls=serving.urls,
@@ -103,6 +104,7 @@ def make_backend(plan: "RunPlan") -> Backend:
         headers=dict(header.split("=", 1) for header in spec.header),
         extra_body=spec.extra_body or {},
         chat_template_kwargs=spec.chat_template_kwargs or {},
+        prefix_cache=plan.prefix_cache,
     )
     if serving.backend and is_plug_in(serving.backend):
         return make_plug_in(serving.backend, options)

@@ -64,15 +64,14 @@ class Data:
     def rows(self) -> list[Row]:
         return self.source.rows
 
-    def build(
+    def budget(
         self,
-        tokenizer: "Tokenizer | None",
         context_length: int | None,
         reserved_slots: int = 0,
         context_flag: str = CONTEXT_FLAG,
         min_free_slots: int = 0,
-    ) -> Prepared:
-        budget = LengthBudget(
+    ) -> LengthBudget:
+        return LengthBudget(
             self.max_input_tokens if self.caps_inputs else LARGEST,
             self.max_new_tokens,
             context_length,
@@ -83,6 +82,8 @@ class Data:
             output_flag=self.output_flag,
             is_synthetic=self.source.file is None,
         )
+
+    def build(self, tokenizer: "Tokenizer | None", budget: LengthBudget) -> Prepared:
         prepared = build_samples(
             self._rows_for(tokenizer), tokenizer, budget, self.overlong, self.template_kwargs
         )
@@ -125,17 +126,22 @@ class Data:
         return file.read(skipped + len(self.rows), as_text=True).rows[skipped:]
 
 
-def resolve_data(spec: DataSpec, benchmark: Benchmark) -> Data:
+def resolve_data(spec: DataSpec, benchmark: Benchmark, *, for_loadgen: bool = True) -> Data:
     if spec.output_len and spec.max_new_tokens:
         raise SetupError("--output-len is not allowed with --max-new-tokens. Keep one.")
     max_new_tokens = spec.output_len or spec.max_new_tokens or benchmark.max_new_tokens
     given = "--output-len" if spec.output_len else "--max-new-tokens"
-    if max_new_tokens < MIN_REPLY_TOKENS:
+    if for_loadgen and max_new_tokens < MIN_REPLY_TOKENS:
         where = (
             given if spec.output_len or spec.max_new_tokens else f"{spec.benchmark}: max_new_tokens"
         )
         raise SetupError(f"{where} needs {MIN_REPLY_TOKENS} or more: {WHY_TWO_TOKENS}.")
     source = _synthetic(spec, benchmark) if spec.input_len else _from_file(spec, benchmark)
+    return with_source(spec, benchmark, source)
+
+
+def with_source(spec: DataSpec, benchmark: Benchmark, source: Source) -> Data:
+    """Put the spec's tokenizer and lengths together with rows that have been read."""
     # MLPerf's files hold prompts over the length that its rules state, and these are sent whole.
     is_sent_whole = benchmark.official and source.is_benchmarks_own and spec.overlong == "refuse"
     return Data(
@@ -143,12 +149,12 @@ def resolve_data(spec: DataSpec, benchmark: Benchmark) -> Data:
         source=source,
         tokenizer=name_or_folder(spec.tokenizer or spec.model or benchmark.model),
         max_input_tokens=spec.max_input_tokens or spec.input_len or benchmark.max_input_tokens,
-        max_new_tokens=max_new_tokens,
+        max_new_tokens=spec.output_len or spec.max_new_tokens or benchmark.max_new_tokens,
         overlong=spec.overlong,
         template_kwargs=spec.chat_template_kwargs or {},
         caps_inputs=bool(spec.max_input_tokens) or not is_sent_whole,
         caps_rows=bool(spec.max_new_tokens),
-        output_flag=given,
+        output_flag="--output-len" if spec.output_len else "--max-new-tokens",
         scorer=benchmark.accuracy.scorer,
     )
 

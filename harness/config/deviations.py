@@ -30,9 +30,6 @@ def deviations(
         then = f" in {benchmark.round}" if benchmark.official else ""
         yield Finding("scenario", f"{benchmark.name} has no {scenario} scenario{then}")
     if plan.mode == "performance" and not plan.spec.compliance:
-        if plan.concurrency:
-            text = f"requests are sent in a closed loop, {plan.concurrency} at a time"
-            yield Finding("closed_loop", text)
         yield from (Finding("load", text) for text in _of_the_load(plan))
     elif (scorer := plan.data.scorer) != benchmark.accuracy.scorer:
         yield Finding("scorer", f"the scorer is {scorer}, not {benchmark.accuracy.scorer}")

@@ -27,7 +27,7 @@ from loadgen_harness.errors import SetupError
 from loadgen_harness.flags import spelled
 from loadgen_harness.mlperf_files import AUDIT_CONFIG, USER_CONF
 from loadgen_harness.result import MODES, Mode
-from loadgen_harness.spec import DataSpec, RunSpec, SessionSpec
+from loadgen_harness.spec import DataSpec, LoadSpec, RunSpec, SessionSpec
 
 S = TypeVar("S", bound=SessionSpec)
 DataReader = Callable[[DataSpec, Benchmark], Data]
@@ -48,8 +48,8 @@ class RunPlan:
     """The accuracy run's, where that follows a performance run on other data."""
     load: LoadGenSettings
     user_conf: Path | None
-    concurrency: int | None = None
-    """Makes the load a closed loop."""
+    prefix_cache: bool = False
+    """Whether the backend may use its prefix cache, which only `bench` and `sweep` allow."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -95,7 +95,9 @@ class RunPlan:
         has_one_file = all(each.dataset == benchmark.dataset for each in uses)
         if file and benchmark.dataset_source and has_one_file:  # Found from the working folder.
             spec = replace(spec, dataset=str(file.path))
-        return replace(spec, round=benchmark.round, user_conf=self.user_conf or _NO_FILE, url=urls)
+        if isinstance(spec, LoadSpec):
+            spec = replace(spec, round=benchmark.round, user_conf=self.user_conf or _NO_FILE)
+        return replace(spec, url=urls)
 
 
 def resolve(spec: RunSpec, read: DataReader = resolve_data) -> RunPlan:

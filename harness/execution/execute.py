@@ -2,8 +2,8 @@
 
 import asyncio
 import gc
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,10 +22,9 @@ from harness.execution.progress import show_progress
 from harness.execution.resume import note_work, take_over
 from harness.execution.run import Run
 from harness.execution.session import Session
-from harness.load.closed_loop import ClosedLoop
 from harness.load.loadgen import LoadGenError, start_loadgen
 from harness.load.loadgen_settings import FEWEST_QUERIES
-from harness.load.source import EarlyStop, LoadSource, LoadVerdict
+from harness.load.source import EarlyStop, LoadVerdict
 from harness.load.sut import Sut
 from harness.load.warmup import needs_probe, probe, sized, warm_up
 from harness.load.workload import Workload
@@ -47,13 +46,6 @@ _RESUME_ADVICE = "The same command with --resume generates only the replies that
 _RERUN_ADVICE = (
     "This run must be made again; --resume keeps the earlier runs of a search or a sweep."
 )
-
-
-@asynccontextmanager
-async def open_source(run: Run, samples: int) -> AsyncIterator[LoadSource]:
-    """Start the load source that the run's plan asks for."""
-    async with start_loadgen(run.load, run.plan.mode, samples, run.folder) as loadgen:
-        yield ClosedLoop(loadgen, run.plan.concurrency) if run.plan.concurrency else loadgen
 
 
 async def execute_run(
@@ -111,7 +103,7 @@ def _prepare_for_accuracy(session: Session, run: Run, workload: Workload) -> Non
 async def _result_of(session: Session, run: Run, workload: Workload) -> RunResult:
     try:
         run.refused_fields = session.client.refused_fields
-        await warm_up(session.client, workload)
+        await warm_up(session.client, workload.request(0))
         if run.plan.spec.compliance:
             result, tokenizer = run.finished(await _send(session, run, workload)), session.tokenizer
             assert tokenizer is not None
@@ -158,8 +150,8 @@ async def _send(session: Session, run: Run, workload: Workload) -> LoadVerdict:
         _announce(run, planned)
     if isinstance(backend, Metered):
         await backend.begin_run()
-    with _short_collections(), run.log as log:
-        async with open_source(run, total) as source:
+    with short_collections(), run.log as log:
+        async with start_loadgen(run.load, plan.mode, total, run.folder) as source:
             sut = Sut(
                 source,
                 session.client,
@@ -172,14 +164,14 @@ async def _send(session: Session, run: Run, workload: Workload) -> LoadVerdict:
                 stop_condition=run.stop_condition,
             )
             label = run.folder.name if run.quiet else plan.label
-            await guarded(sut.serve(), show_progress(label, planned, log, session.client))
+            await guarded(sut.serve(), show_progress(label, lambda: planned, log, session.client))
     if isinstance(backend, Metered):
         run.backend_stats = await backend.end_run()
     return source.verdict(run.metrics(whole=not log.failed))
 
 
 @contextmanager
-def _short_collections() -> Iterator[None]:
+def short_collections() -> Iterator[None]:
     """Keep the garbage collector off the tokenizer's and the data's objects.
 
     Walking them would hold up the timestamps for a tenth of a second.

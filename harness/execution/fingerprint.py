@@ -8,7 +8,7 @@ earlier releases did, or else it is `optional`.
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from backends import BackendInfo, Request
+from harness.config.bench import BenchPlan
 from harness.config.plan import RunPlan
 from harness.load.loadgen_settings import LoadGenSettings
 from harness.load.workload import Workload
@@ -25,6 +26,7 @@ from loadgen_harness import benchmarks
 from loadgen_harness.errors import SetupError
 from loadgen_harness.result import FORMAT
 from loadgen_harness.secrets import hide
+from loadgen_harness.spec import LimitSpec, TrafficSpec
 
 # fmt: off
 NAMED: dict[type, tuple[str, ...]] = {
@@ -67,6 +69,7 @@ _ABSENT = object()
 _SERVERS = "servers' settings"
 _LATER_ENGINE_OPTIONS = {"revision", "draft_layers", "draft_vocab_size", "prefix_cache"}
 """What `serve` did not report in the first release. A fingerprint without them still matches."""
+_BENCH = "workload, load and limits"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +95,7 @@ _FIELDS = (
         "model's commit", _STARTED, lambda _, info, __: info.settings.get("revision"), optional=True
     ),
     _Field("tokenizer", _STARTED, lambda plan, *_: plan.data.tokenizer),
-    _Field("sample count", _STARTED, lambda _, __, workload: len(workload.samples)),
+    _Field("sample count", _STARTED, lambda _, __, workload: workload and len(workload.samples)),
     _Field("max new tokens", _STARTED, lambda plan, *_: plan.data.max_new_tokens),
     _Field("extra body", _STARTED, lambda _, info, __: info.settings.get("extra_body")),
     _Field("dtype", _STARTED, lambda _, info, __: info.settings.get("dtype")),
@@ -103,7 +106,11 @@ _FIELDS = (
         lambda _, info, __: precision(servers_in(info.settings)),
         optional=True,
     ),
-    _Field("hash of prompts and sampling", _STARTED, lambda _, __, workload: _hash(workload)),
+    _Field(
+        "hash of prompts and sampling",
+        _STARTED,
+        lambda _, __, workload: workload and _hash(workload),
+    ),
     *(_of_the_load(name) for name in NAMED[LoadGenSettings] if name not in ("target_qps", "audit")),
     _Field("max_concurrency", (SPEED,), lambda plan, *_: plan.spec.max_concurrency),
     _Field("speculative_steps", (SPEED,), lambda _, info, __: info.speculative_steps),
@@ -141,17 +148,24 @@ _FIELDS = (
         "--max-concurrency", _PLANNED, lambda plan, *_: _if_timed(plan, plan.spec.max_concurrency)
     ),
 )
-_REQUIRED = {field.key for field in _FIELDS if not field.optional}
+_REQUIRED = {field.key for field in _FIELDS if not field.optional} | {_BENCH}
 
 
-def fingerprint(use: str, plan: RunPlan, info: Any = None, workload: Any = None) -> dict[str, Any]:
-    """Describe a run's work as JSON. Only `SUBMISSION` does without `info` and `workload`."""
+def fingerprint(
+    use: str, plan: RunPlan, info: Any = None, workload: Any = None, bench: BenchPlan | None = None
+) -> dict[str, Any]:
+    """Describe a run's work as JSON. Only `SUBMISSION` does without `info`.
+
+    A sweep gives `bench`, and has a `workload` only if it sends a benchmark's samples.
+    """
     values = {each.key: each.value(plan, info, workload) for each in _FIELDS if use in each.uses}
     if use == SPEED:
         backend = _lasting(info.settings)
         if servers := servers_in(info.settings):
             backend["endpoints"] = [{"version": each.get("version")} for each in servers]
         values |= {f"backend's {name}": value for name, value in backend.items()}
+    if bench:
+        values[_BENCH] = _bench_flags(bench) or None
     present = {key: value for key, value in values.items() if value is not _ABSENT}
     return dict(hide(json.loads(json.dumps(present, default=_named))))
 
@@ -172,6 +186,20 @@ def check_same(folder: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) 
             f"{folder} cannot be resumed with these flags: its {key} is {stored.get(key)}, "
             f"and now it would be {now[key]}. Repeat the first command."
         )
+
+
+def _bench_flags(bench: BenchPlan) -> dict[str, Any]:
+    """Describe what a sweep was given beyond the flags that it shares with `run`."""
+    spec = bench.spec
+    given = {
+        each.name: str(value)
+        for each in (*fields(TrafficSpec), *fields(LimitSpec))
+        if (value := getattr(spec, each.name)) != each.default
+    }
+    if bench.workload:
+        sampling = {"seed": spec.seed, "ignore_eos": spec.ignore_eos, **spec.sampling_options()}
+        given["workload"] = _digest([bench.workload.settings, sampling])
+    return given | ({"prefix_cache": "on"} if spec.prefix_cache else {})
 
 
 def _named(value: object) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NoReturn
 
 from tqdm import tqdm
@@ -19,7 +20,9 @@ _LINE_PERIOD_S = 15.0
 _RATE_WINDOW_S = 5.0
 
 
-async def show_progress(label: str, planned: int, log: RequestLog, client: Client) -> NoReturn:
+async def show_progress(
+    label: str, planned: Callable[[], int], log: RequestLog, client: Client
+) -> NoReturn:
     """Poll until cancelled, so that progress costs nothing per token."""
     terminal = sys.stderr.isatty()
     period_s = _BAR_PERIOD_S if terminal else _LINE_PERIOD_S
@@ -27,7 +30,7 @@ async def show_progress(label: str, planned: int, log: RequestLog, client: Clien
     marks = deque([(started, client.tokens_received)], maxlen=2 + int(_RATE_WINDOW_S / period_s))
     with tqdm(
         desc=label,
-        total=planned,
+        total=planned(),
         bar_format=_BAR,
         dynamic_ncols=True,
         leave=False,
@@ -40,7 +43,7 @@ async def show_progress(label: str, planned: int, log: RequestLog, client: Clien
             status = f"{(tokens_now - tokens_then) / (now - then):,.0f} tokens/s"
             if log.failed:
                 status += f", {log.failed} failed"
-            done, total = len(log.records), max(planned, log.issued)
+            done, total = len(log.records), max(planned(), log.issued)
             if terminal:
                 bar.n, bar.total = done, total
                 bar.set_postfix_str(status)

@@ -1,11 +1,13 @@
 """The state of one run, and the result that it amounts to however it ends."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
 from backends import BackendInfo
 from backends.metering import BackendStats
@@ -30,10 +32,19 @@ from harness.results.findings import (
     failure_reasons,
     stall_warning,
 )
-from harness.results.metrics import Metrics, by_endpoint, latency_stats, measure
+from harness.results.gaps import read_gap_stats
+from harness.results.metrics import (
+    Limits,
+    Metrics,
+    by_endpoint,
+    latency_stats,
+    measure,
+    measure_goodput,
+)
 from harness.results.request_log import RequestLog
 from harness.results.system import describe_system, peak_rss_mib
 from loadgen_harness.console import counted
+from loadgen_harness.errors import FileError
 from loadgen_harness.findings import Finding
 from loadgen_harness.folder import REQUESTS
 from loadgen_harness.mlperf_files import LOADGEN_LOGS
@@ -41,7 +52,7 @@ from loadgen_harness.result import ClientCost, RunResult, SpeculationStats, Stat
 from loadgen_harness.secrets import hide_in_command
 
 
-@dataclass(slots=True)
+@dataclass
 class Run:
     plan: RunPlan
     folder: Path
@@ -67,6 +78,15 @@ class Run:
         return self.plan.most_in_flight(self.info)
 
     @property
+    def limits(self) -> Limits:
+        return Limits(self.load.ttft_limit_ms, self.load.tpot_limit_ms)
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether requests fall due one by one."""
+        return self.load.scenario != "Offline"
+
+    @property
     def _longest_stall_s(self) -> float:
         return max(self.log.stalls.longest_s, self.backend_stats.longest_stall_s)
 
@@ -81,9 +101,9 @@ class Run:
         if not self.log.resumed:
             return own
         # Each command had a clock of its own.
-        return replace(
-            own, duration_s=None, last_reply_s=None, tokens_per_s=None, requests_per_s=None
-        )
+        rates = ("tokens_per_s", "input_tokens_per_s", "requests_per_s")
+        unknown: dict[str, Any] = dict.fromkeys(("duration_s", "last_reply_s", *rates))
+        return replace(own, **unknown)
 
     def finished(self, verdict: LoadVerdict) -> RunResult:
         status: Status = "failed" if self.log.failed else "invalid" if verdict.reasons else "valid"
@@ -95,15 +115,17 @@ class Run:
 
     def aborted(self, cause: Exception) -> RunResult:
         self.is_aborted = True
-        errors = list(dict.fromkeys(record.error for record in self.log.records if record.error))
-        is_listed = str(cause) in errors[:MOST_LISTED]
         # LoadGen's logs may be lost on a full disk, while our own records are whole.
         planned = self.workload and self.load.planned_queries(
             self.plan.mode, len(self.workload.samples)
         )
-        is_whole = not errors and len(self.log.records) == self.log.issued == planned
-        reasons = [] if is_listed else [Finding("aborted", str(cause))]
-        return self._result("failed", reasons, LoadVerdict(metrics=self.metrics(whole=is_whole)))
+        is_whole = not self.log.failed and len(self.log.records) == self.log.issued == planned
+        verdict = LoadVerdict(metrics=self.metrics(whole=is_whole))
+        return self._result("failed", self._abort_reasons(cause), verdict)
+
+    def _abort_reasons(self, cause: Exception) -> list[Finding]:
+        errors = list(dict.fromkeys(record.error for record in self.log.records if record.error))
+        return [] if str(cause) in errors[:MOST_LISTED] else [Finding("aborted", str(cause))]
 
     def interrupted(self) -> RunResult:
         reason = f"stopped by a signal after {counted(len(self.log.records), 'request')} had ended"
@@ -115,7 +137,7 @@ class Run:
         plan, info, log, stats = self.plan, self.info, self.log, self.backend_stats
         verdict = verdict or LoadVerdict(metrics=self.metrics(whole=False))
         speculation = self._speculation()
-        return RunResult(
+        result = RunResult(
             benchmark=plan.benchmark.name,
             scenario=plan.spec.scenario,
             mode=plan.mode,
@@ -140,6 +162,20 @@ class Run:
             settings=self._effective_settings(),
             system=describe_system(),
         )
+        return self._with_figures(result)
+
+    def _with_figures(self, result: RunResult) -> RunResult:
+        """Add the figures that no load source measures itself."""
+        with suppress(FileError):
+            itl_ms, chunk_gap_ms = read_gap_stats(self.folder, result.window)
+            result = structs.replace(result, itl_ms=itl_ms, chunk_gap_ms=chunk_gap_ms)
+        if result.tokens_per_s is None or result.input_tokens_per_s is None:
+            return result
+        goodput = None
+        if result.limits_ms:
+            goodput = measure_goodput(self.log.records, self.limits, result.window)
+        total = result.tokens_per_s + result.input_tokens_per_s
+        return structs.replace(result, total_tokens_per_s=total, goodput=goodput)
 
     def _speculation(self) -> SpeculationStats | None:
         steps = self.info.speculative_steps if self.info else 0
@@ -195,13 +231,14 @@ class Run:
                 "If the server takes more at once, raise the hard limit on open files",
             )
         if plan.mode == "performance" and not plan.spec.compliance:
-            paced = self.load.scenario != "Offline" or bool(plan.concurrency)
-            yield from bottlenecks(self.log.records, self.backend_stats, paced=paced, limit=limit)
+            stats = self.backend_stats
+            yield from bottlenecks(self.log.records, stats, paced=self.is_paced, limit=limit)
 
     def _effective_settings(self) -> dict[str, Any]:
         plan, spec, benchmark = self.plan, self.plan.spec, self.plan.benchmark
         has_targets = targets_apply(plan, self.workload.prepared if self.workload else None)
         return {
+            "title": spec.title,
             "round": benchmark.round,
             **plan.data.as_settings(),
             "ignore_eos": spec.ignore_eos,
@@ -214,7 +251,7 @@ class Run:
             "loadgen": msgspec.to_builtins(self.load),
             "self_sized": self.load.target_qps != plan.load.target_qps,
             "max_concurrency": spec.max_concurrency,
-            "concurrency": plan.concurrency,
+            "concurrency": None,
             "stall_timeout_s": spec.stall_timeout,
             "context_length": self.info and self.info.context_length,
             "prompt_form": self.workload and self.workload.prompt_form,

@@ -8,7 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from backends import Backend, BackendInfo
-from dataset import DatasetError, Prepared, Tokenizer, length_statistics, load_tokenizer
+from dataset import (
+    DatasetError,
+    LengthBudget,
+    Prepared,
+    Tokenizer,
+    length_statistics,
+    load_tokenizer,
+)
 from dataset.tokenize.budget import CONTEXT_FLAG
 from dataset.tokenize.tokenizer import tokenizer_commit
 from harness.config.data import Data, name_or_folder
@@ -42,7 +49,7 @@ class Session:
         data = replace(plan.data, tokenizer=self.tokenizer_name)
         return replace(plan, model=self.model, data=data)
 
-    async def workload(self, plan: RunPlan) -> Workload:
+    async def workload(self, plan: RunPlan, min_reply_tokens: int = MIN_REPLY_TOKENS) -> Workload:
         """Tokenize the plan's data within the length budget. The same data is tokenized once."""
         data, info = plan.data, self.info
         if plan.spec.compliance and self.tokenizer is None:
@@ -53,20 +60,14 @@ class Session:
         prepared = next((made for source, made in self._prepared if source == data), None)
 
         def build() -> Workload:
-            made = prepared or data.build(
-                self.tokenizer,
-                info.context_length,
-                info.reserved_slots,
-                context_flag=info.context_flag,
-                min_free_slots=info.min_free_slots,
-            )
+            made = prepared or data.build(self.tokenizer, self.budget(data))
             return Workload(
                 made,
                 self.tokenizer,
                 info,
                 sampling=plan.sampling,
                 max_new_tokens=data.max_new_tokens,
-                min_reply_tokens=MIN_REPLY_TOKENS,
+                min_reply_tokens=min_reply_tokens,
                 seed=plan.spec.seed,
                 ignore_eos=plan.spec.ignore_eos,
             )
@@ -77,18 +78,28 @@ class Session:
             self._describe(workload)
         return workload
 
+    def budget(self, data: Data) -> LengthBudget:
+        info = self.info
+        return data.budget(
+            info.context_length, info.reserved_slots, info.context_flag, info.min_free_slots
+        )
+
     def _describe(self, workload: Workload) -> None:
-        if not workload.samples[0].input_ids:
+        if has_ids := bool(workload.samples[0].input_ids):
+            say(str(length_statistics(workload.samples)))
+        self.warn_of_unchecked_lengths(has_ids, workload.prepared.context_needed)
+
+    def warn_of_unchecked_lengths(self, has_ids: bool, needed: int | None = None) -> None:
+        if not has_ids:
             warn(
                 f"no tokenizer is known for {self.info.model}, so the server counts the tokens and "
                 "the length budget is not checked. --tokenizer names one"
             )
-            return
-        say(str(length_statistics(workload.samples)))
-        if self.info.context_length is None:
+        elif self.info.context_length is None:
+            needs = f", and this run needs {needed}" if needed else ""
             warn(
-                "the backend does not tell its context length, and this run needs "
-                f"{workload.prepared.context_needed}. Give --context-length to have it checked"
+                f"the backend does not tell its context length{needs}. "
+                "Give --context-length to have it checked"
             )
 
 

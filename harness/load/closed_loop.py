@@ -1,25 +1,21 @@
-"""A closed loop: a fixed concurrency, at which each request is due when an earlier one ends."""
+"""The closed loop of a probe, whose concurrency may change with each reply."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 
-from harness.load.source import LoadSource, LoadVerdict, Query
-from harness.results.metrics import Metrics
+from harness.load.source import LoadSource, Query, SampleList
 from loadgen_harness.result import RequestRecord
 
 
 class ClosedLoop(LoadSource):
     def __init__(
         self,
-        samples: LoadSource,
+        samples: SampleList,
         concurrency: int,
         successors: Callable[[RequestRecord], int] = lambda record: 1,
     ) -> None:
-        """`samples` has all its queries ready at the start, and decides how many there are.
-
-        `successors` says how many requests take the place of one that has ended.
-        """
+        """`successors` says how many requests take the place of one that has ended."""
         self._samples, self.clock = samples, samples.clock
         self._concurrency, self._successors = concurrency, successors
         self._due_s: asyncio.Queue[float | None] = asyncio.Queue()
@@ -32,20 +28,10 @@ class ClosedLoop(LoadSource):
                 return
             yield replace(query, scheduled_s=due_s)
 
-    def first_token(self, query: Query, token_ids: Sequence[int]) -> None:
-        self._samples.first_token(query, token_ids)
-
-    def check_reply(self, output_tokens: int) -> None:
-        self._samples.check_reply(output_tokens)
-
-    def complete(self, query: Query, record: RequestRecord, token_ids: Sequence[int]) -> None:
-        self._samples.complete(query, record, token_ids)
+    def complete(
+        self, query: Query, record: RequestRecord, token_ids: Sequence[int], text: str = ""
+    ) -> None:
         count = self._successors(record)
         self._concurrency += count - 1
         for due_s in [record.done_s] * count if self._concurrency else [None]:
             self._due_s.put_nowait(due_s)
-
-    def verdict(self, metrics: Metrics) -> LoadVerdict:
-        """Keep our latencies: those of `samples` count from the start of the run."""
-        verdict = self._samples.verdict(metrics)
-        return replace(verdict, metrics=replace(verdict.metrics, latency_ms=metrics.latency_ms))

@@ -61,7 +61,9 @@ class LoadGen(LoadSource):
                 f"{MIN_REPLY_TOKENS} to time it, so it counts as failed"
             )
 
-    def complete(self, query: Query, record: RequestRecord, token_ids: Sequence[int]) -> None:
+    def complete(
+        self, query: Query, record: RequestRecord, token_ids: Sequence[int], text: str = ""
+    ) -> None:
         """Pass the reply on, with the server's count: ids made from text may be fewer or more.
 
         LoadGen hangs on a lost sample, so a failure is an empty reply, for which it logs an error.

@@ -11,7 +11,7 @@ from harness.load.source import LoadVerdict
 from harness.results.findings import MOST_LISTED
 from harness.results.metrics import Metrics
 from loadgen_harness.findings import Finding
-from loadgen_harness.result import LatencyStats, Mode
+from loadgen_harness.result import PERCENTILES, LatencyStats, Mode
 from submission_checker.detail_log import DetailLog
 
 LOGGED_TIMES = {
@@ -35,9 +35,10 @@ def read_verdict(log: DetailLog, load: LoadGenSettings, mode: Mode, ours: Metric
     ]
     if mode == "accuracy":
         return replace(verdict, reasons=errors)
+    logged = _with_logged_figures(ours, log)
     return replace(
         verdict,
-        metrics=_with_logged_figures(ours, log),
+        metrics=replace(logged, input_tokens_per_s=ours.tokens.input / (logged.duration_s or 1)),
         reasons=errors if load.audit else _missed_rules(log, load) + errors,
         reached_qps=None if log["result_min_duration_met"] else _reached_qps(log),
     )
@@ -69,9 +70,9 @@ def _with_logged_figures(ours: Metrics, log: DetailLog) -> Metrics:
 
 def _logged_stats(log: DetailLog, name: str) -> LatencyStats:
     statistic, percentile = LOGGED_TIMES[name]
-    percentiles = (percentile.format(rank) for rank in ("50.00", "90.00", "99.00"))
-    keys = (statistic.format("mean"), *percentiles, statistic.format("max"))
-    return LatencyStats(*(log[key] / 1e6 for key in keys))
+    keys = {name: statistic.format(name) for name in ("mean", "max")}
+    keys |= {name: percentile.format(f"{100 * share:.2f}") for name, share in PERCENTILES.items()}
+    return LatencyStats(**{name: log[key] / 1e6 for name, key in keys.items()})
 
 
 def _schedule_warnings(load: LoadGenSettings, log: DetailLog) -> Iterator[Finding]:

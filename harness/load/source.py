@@ -4,9 +4,10 @@ import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Protocol
 
+from backends import Request
 from harness.results.metrics import Metrics
 from loadgen_harness.findings import Finding
 from loadgen_harness.result import RequestRecord
@@ -21,6 +22,12 @@ class Query:
     sample: int
     scheduled_s: float
     """When it is due. Its TTFT and latency count from then."""
+    _: KW_ONLY
+    request: Request | None = field(default=None, compare=False)
+    """What to send, from a source that makes its own. Otherwise it is the sample's request."""
+    conversation: int | None = None
+    turn: int | None = None
+    ideal_cached_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +59,10 @@ class RunClock:
         self._start = min(self._start, issued_at - (offset_ns or 0) / 1e9)
         return self.since_start(issued_at) if offset_ns is None else offset_ns / 1e9
 
+    @property
+    def start(self) -> float:
+        return self._start
+
     def since_start(self, monotonic: float) -> float:
         return monotonic - self._start
 
@@ -72,7 +83,9 @@ class LoadSource(Protocol):
         """Raise `RequestError` if a reply of this length counts as failed."""
         return None
 
-    def complete(self, query: Query, record: RequestRecord, token_ids: Sequence[int]) -> None:
+    def complete(
+        self, query: Query, record: RequestRecord, token_ids: Sequence[int], text: str = ""
+    ) -> None:
         """Take note that a request has completed or failed."""
         return None
 

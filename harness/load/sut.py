@@ -16,6 +16,7 @@ from harness.load.reply import StreamState
 from harness.load.reply_checks import ReplyChecks
 from harness.load.source import EarlyStop, InFlight, LoadSource, Query, StopCondition
 from harness.load.workload import Workload
+from harness.results.gaps import stored_chunks
 from harness.results.request_log import RequestLog
 from harness.tasks import first_error, guarded
 from loadgen_harness.result import RequestRecord
@@ -36,7 +37,7 @@ class Sut:
         self,
         source: LoadSource,
         client: Client,
-        workload: Workload,
+        workload: Workload | None,
         log: RequestLog,
         *,
         checks: ReplyChecks | None = None,
@@ -45,7 +46,10 @@ class Sut:
         answered: Answered | None = None,
         stop_condition: StopCondition | None = None,
     ) -> None:
-        """An `accuracy` run keeps its replies, and retries its requests."""
+        """An `accuracy` run keeps its replies, and retries its requests.
+
+        `workload` is None if the source makes its own requests.
+        """
         self._source, self._client, self._workload = source, client, workload
         self._log, self._checks = log, checks
         self._accuracy, self._answered = accuracy, answered or {}
@@ -118,7 +122,7 @@ class Sut:
         raise AssertionError("the count has no end")
 
     async def _answer(self, query: Query) -> None:
-        request, source = self._workload.request(query.sample), self._source
+        request, source = self._request_of(query), self._source
         attempts = self._in_flight[query] = [StreamState()]
         first_token = partial(source.first_token, query)
         if self._accuracy:
@@ -142,6 +146,12 @@ class Sut:
         self._store(record, reply)
         self._abort_after_consecutive_failures(reply)
 
+    def _request_of(self, query: Query) -> Request:
+        if query.request:
+            return query.request
+        assert self._workload
+        return self._workload.request(query.sample)
+
     def _complete_early(self, query: Query, reply: StreamState) -> None:
         """Tell the source at the last token, so that LoadGen does not time the usage event."""
         self._source.check_reply(reply.output_tokens)
@@ -151,7 +161,7 @@ class Sut:
         # In a closed loop, the wait for this reply's count is no part of the next one's latency.
         if reply.delay_s and not reply.error:
             record = replace(record, done_s=record.done_s + reply.delay_s)
-        self._source.complete(query, record, reply.token_ids)
+        self._source.complete(query, record, reply.token_ids, reply.text)
 
     async def _send_with_retries(self, request: Request, attempts: list[StreamState]) -> None:
         """Retry with back-off. A Retry-After uses up no attempt while other requests complete."""
@@ -187,7 +197,7 @@ class Sut:
         def seconds(monotonic: float) -> float:
             return round(self._source.clock.since_start(monotonic), 6)
 
-        reply, ours = attempts[-1], len(self._workload.samples[query.sample].input_ids)
+        reply, ours = attempts[-1], len(self._request_of(query).input_ids)
         assert reply.done_at is not None
         return RequestRecord(
             sample=query.sample,
@@ -202,12 +212,17 @@ class Sut:
             error=reply.error,
             attempts=len(attempts),
             retokenized=reply.retokenized,
+            conversation=query.conversation,
+            turn=query.turn,
+            cached_tokens=reply.usage.cached_tokens if reply.usage else None,
+            ideal_cached_tokens=query.ideal_cached_tokens,
         )
 
     def _store(self, record: RequestRecord, reply: StreamState) -> None:
         if reply.drafts and not reply.error:
             self._log.drafts.add(reply.drafts, record.output_tokens)
-        self._log.add(record, self._content(reply) if self._accuracy else {})
+        chunks = {} if reply.error else stored_chunks(*reply.chunks())
+        self._log.add(record, chunks | (self._content(reply) if self._accuracy else {}))
 
     def _content(self, reply: StreamState) -> dict[str, object]:
         text = self._client.reply_tokenizer.text_of(reply) if reply.token_ids else reply.text

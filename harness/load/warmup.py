@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from backends import BackendInfo
+from backends import BackendInfo, Request
 from harness.load.client import Client
 from harness.load.closed_loop import ClosedLoop
 from harness.load.loadgen_settings import LoadGenSettings
@@ -32,12 +32,11 @@ _SHORT_RUN_S = 10
 _MARGIN = {"Offline": 1.5, "SingleStream": 0.75}
 
 
-async def warm_up(client: Client, workload: Workload) -> None:
+async def warm_up(client: Client, request: Request) -> None:
     """Ask for one short reply, and again without each field that the server refuses.
 
     If it still fails, so will the requests of the run, which reports them.
     """
-    request = workload.request(0)
     request = replace(request, max_new_tokens=min(request.max_new_tokens, _WARM_UP_TOKENS))
     while True:
         await guarded(client.collect(request, reply := StreamState()), client.watch())
@@ -96,5 +95,5 @@ async def probe(
     longest_replies = (client.tokens_received - tokens_before) / workload.longest_reply
 
     # This reply queues behind the cancellations, so the run starts on an idle backend.
-    await warm_up(client, workload)
+    await warm_up(client, workload.request(0))
     return max(completed, longest_replies) / elapsed

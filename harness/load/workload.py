@@ -30,15 +30,19 @@ class Workload:
         # The stop token is one of the reply's.
         self._min_new_tokens = max(min_reply_tokens - 1, sampling.min_new_tokens)
         self.longest_reply = max(map(self._max_new_tokens, self.samples))
-        self.prompt_form = _choose_form(self.samples, info, has_tokenizer=tokenizer is not None)
+        self.prompt_form = choose_form(
+            info,
+            ids=all(sample.input_ids for sample in self.samples),
+            messages=all(sample.messages for sample in self.samples),
+            text=tokenizer is not None,
+        )
         self._texts: Sequence[str] = ()
         if tokenizer is not None and self.prompt_form == "text":
-            self._texts = [_as_text(sample, tokenizer) for sample in self.samples]
+            self._texts = [as_text(sample.input_ids, tokenizer) for sample in self.samples]
 
     def request(self, index: int) -> Request:
         """Make a sample's request. Its seed is the same in every mode and scenario."""
         sample, sampling = self.samples[index], self._sampling
-        digest = hashlib.blake2b(f"{self._seed}/{index}".encode(), digest_size=4).digest()
         return Request(
             input_ids=sample.input_ids,
             messages=sample.messages if self.prompt_form == "messages" else None,
@@ -48,7 +52,7 @@ class Workload:
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,
-            seed=int.from_bytes(digest) >> 1,
+            seed=request_seed(self._seed, index),
             ignore_eos=self._ignore_eos or sample.ignore_eos,
             stop_sequence=sampling.stop_sequences.get(sample.subset or "", ()),
         )
@@ -57,12 +61,13 @@ class Workload:
         return sample.max_new_tokens or self._usual_max_new_tokens
 
 
-def _choose_form(samples: list[Sample], info: BackendInfo, *, has_tokenizer: bool) -> PromptForm:
-    at_hand = {
-        "ids": all(sample.input_ids for sample in samples),
-        "messages": all(sample.messages for sample in samples),
-        "text": has_tokenizer,
-    }
+def request_seed(seed: int, key: int | str) -> int:
+    digest = hashlib.blake2b(f"{seed}/{key}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def choose_form(info: BackendInfo, **at_hand: bool) -> PromptForm:
+    """Return the backend's best prompt form among those that the prompts have."""
     for form in info.prompt_forms:
         if at_hand[form]:
             return form
@@ -76,8 +81,8 @@ def _choose_form(samples: list[Sample], info: BackendInfo, *, has_tokenizer: boo
     )
 
 
-def _as_text(sample: Sample, tokenizer: Tokenizer) -> str:
+def as_text(input_ids: Sequence[int], tokenizer: Tokenizer) -> str:
     """Decode a prompt, without the special token that a server puts before any text."""
-    ids, added = list(sample.input_ids), tokenizer.encode("", add_special_tokens=True)[:1]
+    ids, added = list(input_ids), tokenizer.encode("", add_special_tokens=True)[:1]
     ids = ids[1:] if ids[:1] == added else ids
     return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -1,7 +1,7 @@
 """The page of one run."""
 
 from collections.abc import Iterator
-from dataclasses import astuple, fields, replace
+from dataclasses import replace
 
 from accuracy.output import some_of
 from harness.report import timing
@@ -22,7 +22,7 @@ from harness.results.metrics import Limits, goodput
 from harness.results.stored_run import StoredRun
 from harness.results.summary import format_ms
 from loadgen_harness.console import counted
-from loadgen_harness.result import LatencyStats, RunResult
+from loadgen_harness.result import STATISTICS, LatencyStats, RunResult
 
 _MOST_ERRORS = 20
 _NOTABLE_SPREAD = 1.1
@@ -146,8 +146,11 @@ def _latency(run: StoredRun) -> Iterator[Block]:
 
 
 def _stats_table(by_name: dict[str, LatencyStats]) -> Table:
-    rows = [(name, *map(format_ms, astuple(stats))) for name, stats in by_name.items()]
-    return Table(("", *(field.name for field in fields(LatencyStats))), rows)
+    ranks = [
+        rank for rank in STATISTICS if all(getattr(s, rank) is not None for s in by_name.values())
+    ]
+    rows = [(name, *(format_ms(getattr(s, rank)) for rank in ranks)) for name, s in by_name.items()]
+    return Table(("", *ranks), rows)
 
 
 def _over_time(run: StoredRun) -> Iterator[Block]:

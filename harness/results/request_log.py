@@ -13,7 +13,7 @@ from loadgen_harness.result import RequestRecord
 from loadgen_harness.secrets import hide
 from loadgen_harness.stalls import StallMeter
 
-_KEYS = tuple(field.name for field in fields(RequestRecord))
+_KEYS = tuple(field.name for field in fields(RequestRecord) if field.name != "measured")
 
 
 class RequestLog:

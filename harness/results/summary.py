@@ -3,28 +3,29 @@
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import astuple, fields
 from pathlib import Path
 from textwrap import indent
 
 from accuracy.aggregate import Score
 from accuracy.output import format_score
 from loadgen_harness.console import show
-from loadgen_harness.result import LatencyStats, RunResult
+from loadgen_harness.result import STATISTICS, RunResult
 
 _COLOURS = {"valid": "32", "invalid": "31", "failed": "31", "interrupted": "33"}
 _LABEL = 12
 _COLUMN = 11
+_TURNS_SHOWN = 6
 
 
 def print_summary(result: RunResult, folder: Path | None, score: Score | None) -> None:
     verdict = _bold(result.status.upper(), _COLOURS[result.status])
     lines = [
-        f"\n{result.scenario} {result.compliance or result.mode}: {verdict}",
+        f"\n{run_title(result)}: {verdict}",
         _line("Model", what_ran(result.model, result.backend, result.benchmark)),
         *_throughput(result),
         *_totals(result),
         *_table(result),
+        *_turns(result),
         *_endpoints(result),
         *([indent(format_score(score), "  ")] if score else []),
         *(_line("Deviation", text) for text in result.deviations),
@@ -39,8 +40,14 @@ def print_summary(result: RunResult, folder: Path | None, score: Score | None) -
     show("\n".join(lines))
 
 
+def run_title(result: RunResult) -> str:
+    if "load" in result.settings:
+        return f"Bench, {result.settings['load']}"
+    return f"{result.scenario} {result.compliance or result.mode}"
+
+
 def what_ran(model: str, backend: str, benchmark: str) -> str:
-    return f"{model} ({backend}), benchmark {benchmark}"
+    return f"{model} ({backend})" + (benchmark and f", benchmark {benchmark}")
 
 
 def _throughput(result: RunResult) -> Iterator[str]:
@@ -48,6 +55,29 @@ def _throughput(result: RunResult) -> Iterator[str]:
         return
     tokens = _bold(f"{result.tokens_per_s:,.1f} tokens/s")
     yield _line("Throughput", f"{tokens}, {result.requests_per_s:,.2f} requests/s")
+    if window := result.window:
+        yield _line(
+            "",
+            f"{result.input_tokens_per_s:,.1f} input tokens/s, "
+            f"{result.total_tokens_per_s:,.1f} in all",
+        )
+        if each := result.per_accelerator:
+            yield _line(
+                "",
+                f"{each.tokens_per_s:,.1f} tokens/s for each of {each.accelerators:,} accelerators",
+            )
+        yield _line(
+            "Window",
+            f"{window.start_s:,.2f} to {window.end_s:,.2f} s, in which "
+            f"{window.requests:,} of the {result.request_counts.issued:,} requests were due",
+        )
+    if good := result.goodput:
+        yield _line(
+            "Goodput", f"{good.requests_per_s:,.2f} requests/s; {good.share:.1%} met the limits"
+        )
+    if energy := result.energy:
+        per_token = f", {energy.joules_per_token:,.3g} J a token" if energy.joules_per_token else ""
+        yield _line("Energy", f"{energy.watts:,.1f} W{per_token} ({energy.source})")
     if (whole := result.tokens_per_s_to_last_reply) and result.duration_s:
         yield _line(
             "",
@@ -66,22 +96,39 @@ def _totals(result: RunResult) -> Iterator[str]:
             "Requests", f"{requests.completed:,} of {requests.issued:,} completed{when}{failed}"
         )
         yield _line("Tokens", f"{result.tokens.input:,} in, {result.tokens.output:,} out")
+    if (cache := result.prefix_cache) and (cache.hit_rate or cache.ideal_hit_rate):
+        rate = "not reported" if cache.hit_rate is None else f"{cache.hit_rate:.1%}"
+        ideal = "" if cache.ideal_hit_rate is None else f"; the ideal is {cache.ideal_hit_rate:.1%}"
+        off = "" if result.settings.get("prefix_cache") else " (the cache is off)"
+        yield _line("Cache hits", f"{rate}{off}{ideal}")
     if result.speculation:
         yield _line("Speculation", str(result.speculation))
 
 
 def _table(result: RunResult) -> Iterator[str]:
-    if not (result.ttft_ms and result.tpot_ms and result.latency_ms):
+    if not (result.ttft_ms and result.latency_ms):
         return
-    load = result.settings["loadgen"] if result.is_timed else {}
-    yield _line("", "".join(f"{field.name:>{_COLUMN}}" for field in fields(LatencyStats)))
-    for label, spread, limit_ms in (
-        ("TTFT", result.ttft_ms, load.get("ttft_limit_ms")),
-        ("TPOT", result.tpot_ms, load.get("tpot_limit_ms")),
-        ("Latency", result.latency_ms, None),
+    rank = result.settings.get("limits", {}).get("percentile", 99)
+    yield _line("", "".join(f"{name:>{_COLUMN}}" for name in STATISTICS))
+    for label, stats in (
+        ("TTFT", result.ttft_ms),
+        ("TPOT", result.tpot_ms),
+        ("ITL", result.itl_ms),
+        ("Chunk gap", result.chunk_gap_ms if result.chunk_gap_ms != result.itl_ms else None),
+        ("Latency", result.latency_ms),
     ):
-        cells = "".join(f"{format_ms(value):>{_COLUMN}}" for value in astuple(spread))
-        yield _line(label, cells + (f"   p99 limit {format_ms(limit_ms)}" if limit_ms else ""))
+        if stats:
+            values = (getattr(stats, name) for name in STATISTICS)
+            cells = "".join(f"{'' if ms is None else format_ms(ms):>{_COLUMN}}" for ms in values)
+            limit_ms = result.limits_ms.get(label.lower())
+            limit = f"   p{rank:g} limit {format_ms(limit_ms)}" if limit_ms else ""
+            yield _line(label, cells + limit)
+
+
+def _turns(result: RunResult) -> Iterator[str]:
+    if turns := result.ttft_by_turn:
+        medians = ", ".join(format_ms(each.ttft_ms.p50) for each in turns[:_TURNS_SHOWN])
+        yield _line("By turn", f"p50 TTFT {medians}{', ...' if turns[_TURNS_SHOWN:] else ''}")
 
 
 def _endpoints(result: RunResult) -> Iterator[str]:

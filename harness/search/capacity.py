@@ -37,7 +37,7 @@ class CapacityEstimator:
 
     async def single_request(self) -> SingleRequest:
         """Return the median times of a few requests, sent one at a time."""
-        await warm_up(self._client, self._workload)
+        await warm_up(self._client, self._workload.request(0))
         samples = itertools.islice(self._samples, _SINGLE_REQUESTS)
         records = await run_unsaved(self._client, self._workload, samples, 1)
         timed = [
@@ -96,7 +96,7 @@ class CapacityEstimator:
                     self._client, self._workload, self._samples, concurrency, successors
                 )
         # This reply queues behind the cancellations, so that what follows finds the backend idle.
-        await warm_up(self._client, self._workload)
+        await warm_up(self._client, self._workload.request(0))
         return good
 
 

@@ -46,7 +46,7 @@ def find_peak(spec: PeakSpec, make_backend: BackendMaker) -> tuple[bool, Path]:
 
 async def _find_peak(spec: PeakSpec, plan: RunPlan, backend: Backend) -> Series[Peak]:
     limits = {"ttft_limit_ms": plan.load.ttft_limit_ms, "tpot_limit_ms": plan.load.tpot_limit_ms}
-    async with open_series(Peak, spec, plan, backend, **limits) as series:
+    async with open_series(Peak, spec, plan, backend, None, **limits) as series:
         try:
             await _Finder(series, spec).find()
         except BackendError as error:

@@ -3,15 +3,18 @@
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from backends import Backend
+from harness.config.bench import BenchPlan
 from harness.config.plan import RunPlan
+from harness.execution.bench import check_room, open_traffic
 from harness.execution.fingerprint import SPEED, check_same, fingerprint
 from harness.execution.run import Run
 from harness.execution.session import Session, open_session
+from harness.load.traffic import SampleTraffic, Traffic
 from harness.load.workload import Workload
 from harness.report.series_page import series_text
 from harness.report.writing import report_after_run
@@ -30,18 +33,27 @@ R = TypeVar("R", Peak, Sweep)
 class Series(Generic[R]):
     session: Session
     plan: RunPlan
-    workload: Workload
+    traffic: Traffic
     folder: Path
     record: R
 
-    def new_run(self, name: str, plan: RunPlan, spec: RunSpec | SweepSpec) -> Run:
-        """Claim a folder for a run that `spec` would repeat. An earlier attempt keeps its own."""
+    @property
+    def workload(self) -> Workload:
+        """The samples of a search, which LoadGen sends."""
+        assert isinstance(self.traffic, SampleTraffic)
+        return self.traffic.workload
+
+    def claim(self, name: str, spec: RunSpec | SweepSpec) -> Path:
+        """Make a folder for a run that `spec` would repeat. An earlier attempt keeps its own."""
         names = (name if n == 1 else f"{name}-attempt-{n}" for n in itertools.count(1))
         folder = next(self.folder / each for each in names if not (self.folder / each).exists())
         OutputDir(folder, name, ["performance"])
-        write_config(plan.pinned(spec), folder)
-        load = plan.load.for_samples(len(self.workload.samples))
-        return Run(plan, folder, load, self.session.info, self.workload, quiet=True)
+        write_config(self.plan.pinned(spec), folder)
+        return folder
+
+    def new_run(self, name: str, plan: RunPlan, spec: RunSpec) -> Run:
+        load, info = plan.load.for_samples(len(self.workload.samples)), self.session.info
+        return Run(plan, self.claim(name, spec), load, info, self.workload, quiet=True)
 
     def save(self) -> None:
         with saving("The same command with --resume continues from the last saved run."):
@@ -50,11 +62,16 @@ class Series(Generic[R]):
 
 @asynccontextmanager
 async def open_series(
-    kind: type[R], spec: PeakSpec | SweepSpec, plan: RunPlan, backend: Backend, **fields: Any
+    kind: type[R],
+    spec: PeakSpec | SweepSpec,
+    plan: RunPlan,
+    backend: Backend,
+    bench: BenchPlan | None = None,
+    **fields: Any,
 ) -> AsyncIterator[Series[R]]:
     """Start or resume a series, and save and report it however the block ends.
 
-    `fields` are those that a new record of this kind needs.
+    `bench` is a sweep's highest level. `fields` are those that a new record of this kind needs.
     """
     path = spec.output_dir
     if spec.resume and path is None:
@@ -69,14 +86,21 @@ async def open_series(
             stack.callback((folder / LOCK).unlink, missing_ok=True)
             earlier = read_series(folder) if (folder / kind.FILE).stat().st_size else None
             session = await stack.enter_async_context(open_session(plan, backend, folder))
-            _check_room(session, max(spec.concurrency) if isinstance(spec, SweepSpec) else 1)
             plan = session.adopt(plan).with_spec(resume=False)
-            workload = await session.workload(plan)
+            if bench:
+                check_room(session, bench.spec.users or 1)
+                traffic = await open_traffic(session, replace(bench, run=plan))
+            else:
+                traffic = SampleTraffic(await session.workload(plan))
         except BaseException:
             await stack.aclose()
             output.release()
             raise
-        work, info = fingerprint(SPEED, plan, session.info, workload), session.info
+        info, samples = (
+            session.info,
+            traffic.workload if isinstance(traffic, SampleTraffic) else None,
+        )
+        work = fingerprint(SPEED, plan, info, samples, bench)
         if isinstance(earlier, kind):
             check_same(folder, earlier.work, work)
             say(f"Resuming {folder}")
@@ -85,7 +109,8 @@ async def open_series(
             fields |= {"benchmark": plan.benchmark.name, "backend": info.name, "model": info.model}
             record = kind(scenario=spec.scenario, work=work, **fields)
         record.status, record.reasons = "interrupted", []
-        series = Series(session, plan, workload, folder, record)
+        record.title = spec.title or record.title
+        series = Series(session, plan, traffic, folder, record)
         series.save()
         write_config(plan.pinned(spec), folder, replace=resuming)
         try:
@@ -96,11 +121,3 @@ async def open_series(
             report_after_run(folder)
             if record.status in ("interrupted", "failed"):
                 say(f"The same command with --resume --output-dir {folder} continues from here.")
-
-
-def _check_room(session: Session, concurrency: int) -> None:
-    if concurrency > (most := session.info.max_concurrency or concurrency):
-        raise SetupError(
-            f"the backend can have only {most:,} requests in flight. Lower --concurrency, "
-            "or for a server raise the hard limit on open files."
-        )

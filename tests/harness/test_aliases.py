@@ -1,4 +1,4 @@
-"""Command lines of MLPerf's reference implementations."""
+"""Command lines of MLPerf's reference implementations, `vllm bench serve` and aiperf."""
 
 import pytest
 
@@ -6,8 +6,8 @@ from harness.cli.parser import build_parser
 from loadgen_harness.config import make_spec
 
 
-def parse(flags):
-    args = build_parser().parse_args(["run", *flags.split()])
+def parse(flags, command="run"):
+    args = build_parser().parse_args([command, *flags.split()])
     return make_spec(args.spec, vars(args), args.config)
 
 
@@ -47,6 +47,7 @@ def test_a_flag_without_effect_says_so(capsys):
         ("--scenario Server --mode offline", "two scenarios, Offline and Server"),
         ("--audit-conf audit.config", "--audit-conf is not supported"),
         ("--generation-config g.json", "--generation-config is not supported"),
+        ("--concurrency 8", "`loadgen-harness bench` has a closed loop"),
         ("--total-sample-count 0", "--total-sample-count: needs a whole number"),
     ],
 )
@@ -54,3 +55,29 @@ def test_what_would_measure_something_else_is_refused(run, flags, complaint):
     outcome = run(flags)
     assert (outcome.status, outcome.folder.exists()) == (2, False)
     assert complaint in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "--base-url http://h --num-prompts 9 --random-input-len 8 --random-output-len 7 "
+            "--random-prefix-len 6 --goodput ttft:500 e2el:900 --endpoint /v1/chat/completions",
+            "--url http://h --requests 9 --isl 8 --osl 7 --shared-prefix-len 6 "
+            "--ttft-limit-ms 500 --latency-limit-ms 900 --api chat",
+        ),
+        (
+            "-m m --input-file t --fixed-schedule --synthesis-speedup-ratio 2 --endpoint-type chat "
+            "--conversation-turn-delay-mean 250 --benchmark-duration 3",
+            "--model m --dataset t --replay --speedup 2 --api chat --think-time 0.25 --duration 3",
+        ),
+    ],
+)
+def test_the_peers_flags_mean_the_same_in_bench(theirs, ours):
+    assert parse(theirs, "bench") == parse(ours, "bench")
+
+
+def test_vllms_closed_loop_is_ours():
+    for flags in ("--max-concurrency 8", "--max-concurrency 8 --request-rate inf"):
+        assert parse(flags, "bench").users == 8
+    assert parse("--max-concurrency 8 --request-rate 2", "bench").users is None

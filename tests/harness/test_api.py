@@ -70,7 +70,7 @@ def test_a_sweep_in_a_thread_takes_a_config_file(tiny, capsys):
     assert (swept.status, list(swept.levels.concurrency)) == ("valid", [1, 2])
     assert list(swept.levels.ttft_ms_p99) == [point.ttft_ms.p99 for point in swept.points]
     level = lh.load(swept.folder / swept.points[1].folder)
-    assert [each.code for each in level.deviations] == ["closed_loop"]
+    assert (level.deviations, level.settings["concurrency"]) == ([], 2)
     assert lh.load(swept.folder) == swept
     assert capsys.readouterr() == ("", "")
 

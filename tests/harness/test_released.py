@@ -65,6 +65,13 @@ def test_a_stored_folder_has_a_report(command, folder):
     assert all("tiny" in Path(page).read_text() for page in outcome.out.splitlines())
 
 
+def keeps(new, old):
+    """Whether `new` is `old` with keys added, at any depth."""
+    if not isinstance(old, dict):
+        return new == old
+    return all(key in new and keeps(new[key], value) for key, value in old.items())
+
+
 def test_an_interrupted_accuracy_run_resumes(again):
     earlier = Path("accuracy/requests.jsonl").read_text()
     outcome = again("run --mode accuracy --max-concurrency 1 --output-dir accuracy --resume")
@@ -80,7 +87,7 @@ def test_an_interrupted_sweep_resumes(again):
 
     first, second = read("sweep/sweep.json")["points"]
     assert (outcome.status, second["folder"]) == (0, "concurrency-2-attempt-2")
-    assert first.items() >= earlier["points"][0].items()
+    assert keeps(first, earlier["points"][0])
     assert read("sweep/sweep.json")["deviations"] == []
 
 
@@ -91,7 +98,7 @@ def test_an_interrupted_peak_search_resumes(again):
     peak = read("peak/peak.json")
     assert [probe["outcome"] for probe in peak["probes"]] == ["valid", "unfinished", "valid"]
     assert (outcome.status, peak["target_qps"]) == (0, earlier["probes"][1]["target_qps"])
-    assert peak["probes"][0].items() >= earlier["probes"][0].items()
+    assert keeps(peak["probes"][0], earlier["probes"][0])
 
 
 def test_a_half_finished_submission_resumes(again):

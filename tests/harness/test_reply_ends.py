@@ -50,7 +50,7 @@ def completed(monkeypatch):
     """A queue of the token counts that LoadGen is given."""
     counts, complete = queue.Queue(), LoadGen.complete
 
-    def spy(self, query, record, token_ids):
+    def spy(self, query, record, token_ids, text=""):
         counts.put((record.output_tokens, list(token_ids)))
         complete(self, query, record, token_ids)
 

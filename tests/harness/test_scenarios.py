@@ -35,8 +35,14 @@ def test_each_scenario_is_valid_in_both_modes(run, scenario, queries):
         assert result["tokens"] == {"input": count // 6 * 39, "output": count // 6 * 33}
         assert sorted(row["sample"] for row in outcome.rows) == sorted([*range(6)] * (count // 6))
         for name in ("ttft_ms", "tpot_ms", "latency_ms"):
-            assert list(result[name]) == ["mean", "p50", "p90", "p99", "max"]
-            assert 0 < result[name]["p50"] <= result[name]["p99"] <= result[name]["max"]
+            assert list(result[name]) == ["mean", "p50", "p90", "p99", "max", "p95"]
+            assert (
+                0
+                < result[name]["p50"]
+                <= result[name]["p95"]
+                <= result[name]["p99"]
+                <= result[name]["max"]
+            )
         for row in outcome.rows:
             assert 0 <= row["scheduled_s"] <= row["sent_s"] <= row["first_token_s"] <= row["done_s"]
     assert performance.log["result_validity"] == "VALID"

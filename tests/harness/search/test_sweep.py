@@ -1,4 +1,4 @@
-"""`sweep` on real LoadGen."""
+"""`sweep`, on a scripted backend."""
 
 import os
 import signal
@@ -30,11 +30,12 @@ def test_each_user_asks_again_when_answered_and_is_timed_from_then(tune):
         tokens = sum(row["output_tokens"] for row in rows)
         assert result["latency_ms"]["max"] == pytest.approx(1000 * max(waits))
         assert point["tokens_per_s_per_user"] == pytest.approx(tokens / sum(waits))
-        assert point["tokens_per_s"] == run.log["result_tokens_per_second"]
+        assert point["tokens_per_s"] == result["tokens_per_s"]
+        assert result["window"]["end_s"] == rows[-users]["done_s"]
         assert point["decode_tokens_per_s_per_user"] <= 500
         assert 0 < point["mean_in_flight"] <= users + 1e-9
         assert result["settings"]["concurrency"] == users
-        assert f"requests are sent in a closed loop, {users} at a time" in result["deviations"]
+        assert result["deviations"] == []
     # With four users for two slots, a request waits for a whole reply.
     assert sweep["points"][1]["ttft_ms"]["p50"] >= 14
 
@@ -73,7 +74,7 @@ def test_free_memory_may_change_between_sittings_and_an_engine_setting_may_not(t
 
 def test_a_sweep_ends_with_its_backend(tune):
     def script(request):
-        if Path("out/concurrency-2/user.conf").exists():
+        if Path("out/concurrency-2").exists():
             backend.dead.set()
 
     backend = ScriptedBackend(script=script, ttft_s=0.001)

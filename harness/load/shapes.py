@@ -1,0 +1,97 @@
+"""The load shapes of `bench`: a closed loop, an arrival rate, and a trace's own clock."""
+
+import asyncio
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dataset.workloads.types import Turn
+from harness.load.conversations import PROMPTS_AHEAD, ConversationSource
+
+_MOST_AHEAD = 20_000
+
+
+@dataclass(eq=False, kw_only=True)
+class Users(ConversationSource):
+    """Each user starts a conversation as soon as the last one ends. They join during the ramp."""
+
+    concurrency: int
+    ramp_s: float = 0.0
+
+    def prompts_ahead(self) -> int:
+        return max(PROMPTS_AHEAD, 2 * self.concurrency)
+
+    async def play(self, tasks: asyncio.TaskGroup) -> None:
+        for user in range(self.concurrency):
+            await self.sleep_until(due_s := self.ramp_s * user / self.concurrency)
+            if not self.admit(due_s):
+                return
+            tasks.create_task(self._user(due_s))
+
+    async def _user(self, due_s: float) -> None:
+        while self.admit(due_s := await self.converse(await self.take(), due_s)):
+            pass
+        self.closed_s = min(self.closed_s, due_s)
+
+
+@dataclass(eq=False, kw_only=True)
+class OpenLoop(ConversationSource):
+    """Conversations start at a rate, whatever the backend does."""
+
+    rate: float
+    burstiness: float = 1.0
+    ramp_s: float = 0.0
+    seed: int = 0
+
+    def prompts_ahead(self) -> int:
+        """Return a second's worth, at least."""
+        return int(min(max(PROMPTS_AHEAD, self.rate), _MOST_AHEAD))
+
+    async def play(self, tasks: asyncio.TaskGroup) -> None:
+        for due_s in arrival_times(self.rate, self.burstiness, self.ramp_s, self.seed):
+            if not self.admit(due_s):
+                self.closed_s = min(self.closed_s, due_s)
+                return
+            await self.sleep_until(due_s)
+            tasks.create_task(self.converse(await self.take(), due_s))
+            await asyncio.sleep(0)  # Its query must be counted before the next `take`.
+
+
+def arrival_times(rate: float, burstiness: float, ramp_s: float, seed: int) -> Iterator[float]:
+    """Yield times with gamma-distributed gaps. During the ramp the rate rises linearly from 0."""
+    rng, at_full_rate_s = random.Random(f"arrivals {seed}"), 0.0
+    while True:
+        is_ramping = at_full_rate_s < ramp_s / 2
+        yield math.sqrt(2 * ramp_s * at_full_rate_s) if is_ramping else at_full_rate_s + ramp_s / 2
+        gap = 1.0 if burstiness == math.inf else rng.gammavariate(burstiness, 1 / burstiness)
+        at_full_rate_s += gap / rate
+
+
+@dataclass(eq=False, kw_only=True)
+class Replay(ConversationSource):
+    """Each turn is due at its timestamp, or when the replies that it needs have ended if later."""
+
+    speedup: float = 1.0
+
+    def most_conversations(self) -> float:
+        return min(super().most_conversations(), self.traffic.count or math.inf)
+
+    def due_s(self, turn: Turn, ready_s: float) -> float:
+        if turn.at_s is None:
+            return ready_s + turn.think_s / self.speedup
+        return max(ready_s, turn.at_s / self.speedup)
+
+    async def play(self, tasks: asyncio.TaskGroup) -> None:
+        due_s = 0.0
+        async with asyncio.TaskGroup() as own:
+            for _ in range(int(self.most_conversations())):
+                conversation = await self.take()
+                due_s = max(due_s, (conversation.turns[0].at_s or 0) / self.speedup)
+                if not self.admit(due_s):
+                    break
+                await self.sleep_until(due_s)
+                own.create_task(self.converse(conversation, due_s))
+                await asyncio.sleep(0)  # Its query must be counted before the next `take`.
+        if not self.is_out_of_time:
+            self.closed_s = self.last_due_s
