@@ -39,6 +39,7 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     yield "speculation", ["--single=0", "--offline=32", "--rounds=4"]
     yield "prefix_cache", []
     yield "torch_runner", []
+    yield "qwen", []
     yield "serve", []
     yield "soak", []
     peers: list[Word] = [

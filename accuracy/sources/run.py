@@ -42,6 +42,7 @@ class _Settings(msgspec.Struct):
     accuracy_targets: dict[str, float]
     accuracy_ceilings: dict[str, float] = {}
     scorer: str = "auto"
+    backend: dict[str, Any] | None = None
 
 
 class _Result(msgspec.Struct):
@@ -165,7 +166,8 @@ def _logged_replies(
     }
     # A failed request has no ids.
     entries = (entry for entry in read_log(folder / ACCURACY_LOG) if entry.token_ids)
-    tokenizer = load_tokenizer(tokenizer_name)
+    commit = (result.settings.backend or {}).get("tokenizer_revision")
+    tokenizer = load_tokenizer(tokenizer_name, commit)
     opened = {
         index
         for index, row in enumerate(iter_rows(folder / SAMPLES) if script.skips_thinking else ())

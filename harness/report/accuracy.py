@@ -179,7 +179,8 @@ def prompt_texts(run: StoredRun, samples: Collection[int]) -> dict[int, tuple[st
     name, tokenizer = run.result.settings.get("tokenizer"), None
     if name and not all(prompt.messages for prompt in prompts.values()):
         with suppress(DatasetError):
-            tokenizer = load_tokenizer(name)
+            backend = run.result.settings.get("backend") or {}
+            tokenizer = load_tokenizer(name, backend.get("tokenizer_revision"))
 
     def text_of(prompt: Prompt) -> str:
         if len(prompt.messages) == 1:

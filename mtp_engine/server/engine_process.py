@@ -129,7 +129,7 @@ def main(descriptor: int) -> None:
             engine.warm_up()
             loop = _Loop(engine, inbox.get(), server)
             facts = engine.context_length, engine.speculative_steps, engine.deviations
-            server.sendall(processes.encode(Ready(engine.config, *facts)))
+            server.sendall(processes.encode(Ready(engine.config, *facts, engine.warnings)))
             loop.run(inbox)
         except (ModelError, ValueError) as error:
             server.sendall(processes.encode(str(error)))

@@ -37,7 +37,7 @@ async def serve(spec: ServeSpec) -> int:
         _say(f"Loading {spec.model}")
         process = EngineProcess(spec.model, config)
         stack.callback(process.close)
-        vocabulary = await _load_vocabulary(spec.model, process)
+        vocabulary = await _load_vocabulary(spec, process)
         gate = Gateway(spec.api_key)
         await _open_site(gate, listener, stack)
         signals = _stop_signals()
@@ -47,6 +47,8 @@ async def serve(spec: ServeSpec) -> int:
         if not stop.done():
             gate.routes = routes = Routes(spec, vocabulary, process, loading.result())
             gc.freeze()  # A full collection of what transformers imports would stall every stream.
+            for warning in loading.result().warnings:
+                _say(f"warning: {warning}")
             _announce(spec, listener)
             listening = asyncio.create_task(routes.engine.listen())
             stack.callback(listening.cancel)
@@ -68,9 +70,9 @@ def _stop_signals() -> asyncio.Queue[int]:
     return signals
 
 
-async def _load_vocabulary(model: str, process: EngineProcess) -> Vocabulary:
+async def _load_vocabulary(spec: ServeSpec, process: EngineProcess) -> Vocabulary:
     try:
-        return Vocabulary(model)
+        return Vocabulary(spec.model, spec.revision)
     except SetupError:
         await process.ready(None)  # The engine can better say what is wrong with a model.
         raise

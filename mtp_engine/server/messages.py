@@ -11,6 +11,7 @@ class Ready(NamedTuple):
     context_length: int
     speculative_steps: int
     deviations: list[str]
+    warnings: list[str]
 
 
 class TextOptions(NamedTuple):

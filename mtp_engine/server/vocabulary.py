@@ -30,8 +30,8 @@ _EXAMPLE_CALL = FunctionItem(Function(_EXAMPLE), id="123456789")
 
 
 class Vocabulary:
-    def __init__(self, model: str) -> None:
-        self._templates = _load(model)
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self._templates = _load(model, revision)
         self.tokenizer = self._templates.backend_tokenizer
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -140,7 +140,7 @@ def _raw_bytes(piece: str) -> list[int]:
     return [alphabet[letter] for letter in piece] if set(piece) <= alphabet.keys() else []
 
 
-def _load(model: str) -> Any:
+def _load(model: str, revision: str | None) -> Any:
     """Load the tokenizer. One that is on disk is used without asking the hub."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -150,7 +150,7 @@ def _load(model: str) -> Any:
     for is_local in (True,) if Path(model).is_dir() else (True, False):
         try:
             loaded = AutoTokenizer.from_pretrained(
-                model, local_files_only=is_local, trust_remote_code=False
+                model, revision=revision, local_files_only=is_local, trust_remote_code=False
             )
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             cause = str(error).strip().partition("\n")[0]

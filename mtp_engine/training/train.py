@@ -52,6 +52,8 @@ def train_head(
     """
     source = locate(model)
     config, tensors = read_model_config(source), Tensors.open(source)
+    if config.gated_attention:
+        raise ModelError(f"train-head cannot train for Qwen3.5. {model} drafts with its own head.")
     target = {"target_model": model, "target_fingerprint": fingerprint(config, tensors)}
     earlier = read_head(locate(start_from), config, tensors) if start_from else None
     if earlier and not earlier.self_trained:

@@ -32,7 +32,7 @@ def tokenizer():
 
 @pytest.fixture
 def make_run(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("accuracy.sources.run.load_tokenizer", lambda _: tokenizer)
+    monkeypatch.setattr("accuracy.sources.run.load_tokenizer", lambda *_: tokenizer)
 
     def entry(index, text):
         ids = (tokenizer.encode(text) + [tokenizer.eos_token_id] * 10)[:10]

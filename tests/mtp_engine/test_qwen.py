@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from mtp_engine import Engine, EngineConfig, ModelError, SamplingParams, heads, host
 from mtp_engine.torch.device import Device
+from mtp_engine.training.train import train_head
 from tests.mtp_engine import tiny
 from tests.mtp_engine.test_families import logits_in_chunks
 from tests.mtp_engine.test_heads import check_draft_logits, mtp_oracle
@@ -138,6 +139,11 @@ def test_a_large_vocabulary_is_reduced_for_drafts_and_that_is_recorded(
     assert engine.config.draft_vocab_size == 16
     assert engine.deviations == ["the head drafts among 16 of 101 tokens (--draft-vocab-size)"]
     assert open_engine(qwen[0], draft_vocab_size=101).deviations == []
+
+
+def test_train_head_refuses_it_before_any_work(qwen, tmp_path):
+    with pytest.raises(ModelError, match="drafts with its own head"):
+        train_head(str(qwen[0]), tmp_path / "head", 1, None)
 
 
 def test_the_prefix_cache_is_off_and_says_so(qwen, open_engine):
