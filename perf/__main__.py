@@ -52,7 +52,7 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     ]
     yield "client", peers
     yield "agreement", ["--vllm", given.vllm, "--sglang", given.sglang]
-    for script in ("client_timing", "fleet", "peak", "regression"):
+    for script in ("client_timing", "bench", "fleet", "peak", "regression"):
         yield script, []
     yield "rouge", ["--peer-python", given.rouge_python]
     yield "accuracy_log", []

@@ -162,8 +162,9 @@ class BenchRun(Run):
             in_flight = per_user(self.log.records, window).mean_in_flight or 0
             yield Finding(
                 "low_concurrency",
-                "the run was short beside its longest replies, so its figures include the drain: "
-                f"on average {in_flight:,.1f} requests were in flight. {remedy}",
+                "the last replies took longer than the rest of the run, so its figures include the "
+                f"drain, and on average {in_flight:,.1f} requests were in flight. "
+                + (remedy if users else "It was too short, or its rate is beyond the backend"),
             )
         if causes := self.source.cut_short:
             yield Finding(
