@@ -11,6 +11,8 @@ from typing import Protocol, cast
 
 import httptools
 
+from backends.http.poller import BorrowedSocket, Poller
+
 _DRAIN_S = 1.0
 _MOST_HEADER_BYTES = 2**17
 """The most bytes in a row that are not body: headers, trailers and interim responses."""
@@ -29,6 +31,10 @@ class Listener(Protocol):
         """Handle a failure. `unsent` means that the server certainly never saw the request."""
 
 
+Shortcut = Callable[[bytes, float], bool]
+"""Gets a read that starts an HTTP chunk, and its time. Returns whether it took the whole chunk."""
+
+
 class Connection(asyncio.Protocol):
     def __init__(
         self, on_idle: Callable[["Connection"], None], on_lost: Callable[["Connection"], None]
@@ -43,14 +49,33 @@ class Connection(asyncio.Protocol):
         self._drain_timer: asyncio.TimerHandle | None = None
         self.idle_since: float | None = None
         """When its last response ended."""
+        self._read_at = 0.0
+        self._shortcut: Shortcut | None = None
+        self._between_chunks = False
+        self._polled: tuple[Poller, BorrowedSocket] | None = None
 
-    def send(self, request: bytes, listener: Listener) -> None:
+    def read_with(self, poller: Poller) -> None:
+        """Have `poller` read the socket in place of the event loop. It cannot read TLS."""
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+            self._polled = poller, poller.add(self._descriptor(), self)
+
+    def read_at(self) -> float:
+        """Return when the bytes that it is passing on arrived."""
+        return self._read_at
+
+    def send(self, request: bytes, listener: Listener, shortcut: Shortcut | None = None) -> None:
         self._listener, self._headers = listener, {}
+        self._shortcut, self._between_chunks = shortcut, False
         self._status = self._header_bytes = 0
         if self.transport.is_closing():
             self._break("the server closed the connection", unsent=self.idle_since is not None)
-        else:
-            self.transport.write(request)
+            return
+        if self._polled:
+            # The transport would write only after every task that is ready has run.
+            with suppress(OSError):  # It then meets the same error, and reports it.
+                request = request[self._polled[1].send(request) :]
+        self.transport.write(request)
 
     def is_stale(self) -> bool:
         """Check for a close that the event loop has not seen yet: nothing else is readable."""
@@ -70,12 +95,21 @@ class Connection(asyncio.Protocol):
                 self.close()
 
     def close(self) -> None:
+        if self._polled:
+            (poller, sock), self._polled = self._polled, None
+            poller.remove(sock)
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        self.receive(data, time.monotonic())
+
+    def receive(self, data: bytes, at: float) -> None:
+        if self._between_chunks and self._shortcut and self._shortcut(data, at):
+            return
+        self._read_at = at
         self._header_bytes += len(data)
         try:
             try:
@@ -86,10 +120,17 @@ class Connection(asyncio.Protocol):
             self._break(f"the response cannot be read: {error.__context__!r}")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._break(f"the response is not valid HTTP ({error})")
+        self._between_chunks &= data.endswith(b"\r\n")
         if self._header_bytes > _MOST_HEADER_BYTES:
             self._break("the response's headers do not end")
 
+    def hang_up(self, error: OSError | None) -> None:
+        if not error:
+            self.eof_received()
+        self._break_off(error)
+
     def eof_received(self) -> None:
+        self._read_at = time.monotonic()
         framed = "content-length" in self._headers or "transfer-encoding" in self._headers
         if self._listener and self._status and not framed:
             listener, self._listener = self._listener, None
@@ -98,8 +139,7 @@ class Connection(asyncio.Protocol):
             self._break("the server closed the connection", unsent=True)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        when = "in the middle of the reply" if self._status else "before any reply"
-        self._break(f"the connection was {'reset' if exc else 'closed'} {when}")
+        self._break_off(exc)
         self._on_lost(self)
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -111,11 +151,17 @@ class Connection(asyncio.Protocol):
             if self._listener:
                 self._listener.head(status, self._headers)
 
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
+
     def on_message_complete(self) -> None:
         if not self._status:  # An interim response.
             return
         self._pass_body_on()
-        listener, self._listener = self._listener, None
+        listener, self._listener, self._shortcut = self._listener, None, None
         if self._drain_timer:
             self._drain_timer.cancel()
         if self._parser.should_keep_alive():
@@ -136,6 +182,10 @@ class Connection(asyncio.Protocol):
                     self._listener.body(data)
             except Exception as error:
                 self._break(f"the response cannot be read: {error!r}")
+
+    def _break_off(self, error: Exception | None) -> None:
+        when = "in the middle of the reply" if self._status else "before any reply"
+        self._break(f"the connection was {'reset' if error else 'closed'} {when}")
 
     def _break(self, cause: str, *, unsent: bool = False) -> None:
         listener, self._listener = self._listener, None

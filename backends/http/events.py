@@ -1,8 +1,10 @@
 """Parse the stream events of the OpenAI, llama.cpp and Ollama APIs."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
+from operator import add
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -14,6 +16,8 @@ _LONGEST_CAUSE = 400
 _MOST_POSITIONS = 256
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _TokenId = _Count
+Arrival = tuple[float, int, int, int]
+"""An event's time, its number of ids and of characters, and the server's running count."""
 
 
 class ParsedReply:
@@ -56,6 +60,19 @@ class ParsedReply:
 
     def pieces(self) -> int:
         return len(self.ids) + len(self.text) + len(self.reasoning)
+
+    def add_plain(self, tokens: "Sequence[PlainToken]") -> Iterator[Arrival]:
+        """Add many events at once, as `read_openai` would one by one."""
+        times, ids, texts, thoughts, usages = zip(*tokens, strict=True)
+        self.ids += chain.from_iterable(ids)
+        self.text += filter(None, texts)
+        self.reasoning += filter(None, thoughts)
+        counts = [(usage and usage.completion_tokens) or 0 for usage in usages]
+        if usages[-1]:
+            self.running_usage = usages[-1], self.pieces_taken + self.pieces()
+            self.running_count = counts[-1]
+        lengths = map(add, map(len, texts), map(len, thoughts))
+        return zip(times, map(len, ids), lengths, counts, strict=True)
 
     def final_usage(self) -> Usage | None:
         usage, covered = self.running_usage
@@ -169,6 +186,34 @@ class _OpenAiEvent(Struct, gc=False):
     detail: Any = None
 
 
+class _PlainDelta(Struct, gc=False, forbid_unknown_fields=True):
+    role: str | None = None
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: None = None
+
+
+class _PlainChoice(Struct, gc=False):
+    text: str | None = None
+    token_ids: tuple[_TokenId, ...] | None = None
+    delta: _PlainDelta | None = None
+    message: None = None
+    finish_reason: None = None
+
+
+class _PlainEvent(Struct, gc=False):
+    """An OpenAI event in the middle of a reply. Any that `read_openai` must see fails to decode."""
+
+    choices: tuple[_PlainChoice]
+    usage: _Usage | None = None
+    error: None = None
+
+
+PlainToken = tuple[float, Sequence[int], str, str, _Usage | None]
+"""A plain event's time, ids, text, reasoning and usage."""
+
+
 class _LlamaCppEvent(Struct, gc=False):
     content: str = ""
     tokens: list[_TokenId] | None = None
@@ -196,6 +241,7 @@ class _OllamaEvent(Struct, gc=False):
 
 
 _decode_openai = Decoder(_OpenAiEvent).decode
+decode_plain = Decoder(_PlainEvent).decode
 _decode_llamacpp = Decoder(_LlamaCppEvent).decode
 _decode_ollama = Decoder(_OllamaEvent).decode
 

@@ -2,15 +2,23 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from itertools import accumulate
 from time import monotonic, time
 
 from msgspec import DecodeError
 
-from backends.http.events import EventReader, ParsedReply, error_text, shorten
+from backends.http.events import (
+    Arrival,
+    EventReader,
+    ParsedReply,
+    PlainToken,
+    decode_plain,
+    error_text,
+    read_openai,
+    shorten,
+)
 from backends.http.framing import Whole, framing_for
 from backends.server_chunk import ServerChunk
 from loadgen_harness.backend import Chunk, ProvisionalEnd, RequestError
@@ -22,6 +30,7 @@ _GOOD_ENDS = {
     **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "stop"),
 }
 _MIB = 2**20
+_LARGEST_PLAIN_EVENT = 4096
 _MOST_MIB_WITHOUT_TOKEN = 16
 
 
@@ -34,9 +43,15 @@ class Exchange:
     each event's time, since waking a task for each token would be most of the client's work."""
 
     def __init__(
-        self, read: EventReader, hold_s: float, secrets: Sequence[str] = (), path: str = ""
+        self,
+        read: EventReader,
+        hold_s: float,
+        secrets: Sequence[str] = (),
+        path: str = "",
+        read_at: Callable[[], float] = monotonic,
     ) -> None:
-        """`path` is the one that was called, for HTTP errors to name."""
+        """`path` is for HTTP errors to name. `read_at` tells when the latest bytes arrived."""
+        self._read_at = read_at
         self._read, self._hold_s, self._secrets, self._path = read, hold_s, secrets, path
         self._reply = ParsedReply()
         self._framing = Whole()
@@ -46,9 +61,12 @@ class Exchange:
         self._finished_at: float | None = None
         self._provisional_end: ProvisionalEnd | None = None
         self._ids_posted = 0
-        self._marks: list[tuple[float, int, int, int, int]] = []
-        """For each event since the last chunk: its time, the lengths of the reply's three lists
-        after it, and the server's running count."""
+        self._arrivals: list[Arrival] = []
+        """The events since the last chunk that brought ids or text."""
+        self._plain: list[PlainToken] = []
+        """The latest events, if `take_token` took them. `_reply` does not have them yet."""
+        self._is_plain = read is read_openai
+        self._plain_until = 0.0
         self._bytes_held = 0
         """The size of the body since the last chunk."""
         self._outbox: deque[Chunk | Exception] = deque()
@@ -70,6 +88,33 @@ class Exchange:
         if status == 200:
             self._framing = framing_for(headers.get("content-type", ""))
 
+    def take_token(self, data: bytes, at: float) -> bool:
+        """Take an HTTP chunk that is one plain event, as nearly all are, or return False.
+
+        This is the client's cost for each token, so it leaves what it can to `_add_plain`.
+        """
+        size, _, rest = data.partition(b"\r\ndata: ")
+        if not (
+            at < self._plain_until
+            and rest.endswith(b"\n\n\r\n")
+            and (length := len(rest)) < _LARGEST_PLAIN_EVENT
+            and size.lower() == b"%x" % (length + 4)  # With `data: `, and without the last CRLF.
+        ):
+            return False
+        try:
+            event = decode_plain(rest)
+        except (DecodeError, ValueError, RecursionError):
+            self._is_plain = False
+            return False
+        (choice,) = event.choices
+        ids, text, thought = choice.token_ids, choice.text, None
+        if not text and (delta := choice.delta):
+            text, thought = delta.content, delta.reasoning_content or delta.reasoning
+        if not (text or ids or thought):
+            return False
+        self._plain.append((at, ids or (), text or "", thought or "", event.usage))
+        return True
+
     def body(self, data: bytes) -> None:
         if self._over:
             return
@@ -80,13 +125,16 @@ class Exchange:
                 self._limit_memory()
         except RequestError as error:
             self._fail(str(error))
+        is_special = self._over or self._reply.finish_reason or self._reply.in_thought
+        is_ready = self._is_plain and self._framing.between_events and not is_special
+        self._plain_until = self._release_at if is_ready else 0.0
 
     def end(self) -> None:
         try:
             if self._status != 200:
                 return self._refused(b"".join(self._framing.finish()))
             self._take(self._framing.finish())
-            self._conclude(monotonic())
+            self._conclude(self._read_at())
         except RequestError as error:
             self._fail(str(error))
 
@@ -103,7 +151,7 @@ class Exchange:
         if self._status != 200:
             self.end()
         elif self._reply.pieces():
-            self._post(self._chunk(monotonic()))
+            self._post(self._chunk(self._read_at()))
         elif self._bytes_held > _MOST_MIB_WITHOUT_TOKEN * _MIB:
             raise RequestError(
                 f"the reply does not end: the server sent {_MOST_MIB_WITHOUT_TOKEN} MiB with no "
@@ -111,19 +159,21 @@ class Exchange:
             )
 
     def _take(self, events: Sequence[bytes]) -> None:
-        now, reply, has_new_end = monotonic(), self._reply, False
+        self._add_plain()
+        now, reply, has_new_end = self._read_at(), self._reply, False
         for event in events:
             if event == b"[DONE]":
                 return self._conclude(now)
             held = self._finished_at and reply.pieces()
+            ids, texts, thoughts = len(reply.ids), len(reply.text), len(reply.reasoning)
             try:
                 self._read(event, reply)
             except (DecodeError, ValueError, RecursionError) as error:
                 shown = redact(error_text(repr(event)[2:-1]), self._secrets)[:80]
                 raise RequestError(f"the server sent garbage: {shown} ({error})") from None
-            self._marks.append(
-                (now, len(reply.ids), len(reply.text), len(reply.reasoning), reply.running_count)
-            )
+            length = len("".join(reply.text[texts:] + reply.reasoning[thoughts:]))
+            if length or len(reply.ids) > ids:
+                self._arrivals.append((now, len(reply.ids) - ids, length, reply.running_count))
             if reply.finish_reason:
                 # A reply ends with its finish reason, or with its last token if that comes later.
                 if held is None or reply.pieces() > held:
@@ -175,10 +225,12 @@ class Exchange:
         self._post(error, last=True)
 
     def _chunk(self, now: float, finish_reason: str | None = None) -> Chunk:
+        self._add_plain()
         reply, at = self._reply, self._finished_at or now
-        arrivals, lengths, running_counts = self._arrivals()
+        times, counts, lengths, running_counts = [*zip(*self._arrivals, strict=True)] or [()] * 4
+        self._arrivals.clear()
         chunk = ServerChunk(
-            arrivals=arrivals,
+            arrivals=list(zip(times, counts, strict=True)),
             lengths=lengths,
             running_counts=running_counts,
             token_ids=reply.ids,
@@ -199,23 +251,10 @@ class Exchange:
         reply.ids, reply.text, reply.reasoning = [], [], []
         return chunk
 
-    def _arrivals(self) -> tuple[list[tuple[float, int]], list[int], list[int]]:
-        """Take the marks of the events that brought ids or text."""
-        text, thought = (
-            [0, *accumulate(map(len, pieces))]
-            for pieces in (self._reply.text, self._reply.reasoning)
-        )
-        arrivals, lengths, running_counts = [], [], []
-        ids_before = length_before = 0
-        for at, ids, texts, thoughts, running_count in self._marks:
-            length = text[texts] + thought[thoughts]
-            if ids > ids_before or length > length_before:
-                arrivals.append((at, ids - ids_before))
-                lengths.append(length - length_before)
-                running_counts.append(running_count)
-                ids_before, length_before = ids, length
-        self._marks.clear()
-        return arrivals, lengths, running_counts
+    def _add_plain(self) -> None:
+        if self._plain:
+            self._arrivals += self._reply.add_plain(self._plain)
+            self._plain.clear()
 
     def _post(self, item: Chunk | Exception, *, last: bool = False) -> None:
         if not self._over:

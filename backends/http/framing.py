@@ -10,6 +10,9 @@ _RETURN, _NEWLINE = b"\r\n"
 class Whole:
     """A body that is one event: from a server that does not stream, or an error."""
 
+    between_events = False
+    """Whether it reads server-sent events, and has no part of one."""
+
     def __init__(self) -> None:
         self._pending = bytearray()
 
@@ -49,12 +52,12 @@ class ServerSentEvents(Lines):
         super().__init__()
         self._data: list[bytes] = []
         self._is_error = False
-        self._between_events = True
+        self.between_events = True
 
     def feed(self, data: bytes) -> Sequence[bytes]:
         # Nearly always the data is exactly one event.
         if (
-            self._between_events
+            self.between_events
             and data[:7] == b"data: {"
             and data[-3:] == b"}\n\n"
             and _NEWLINE not in (event := data[6:-2])
@@ -62,8 +65,8 @@ class ServerSentEvents(Lines):
         ):
             return (event,)
         events = [each for line in self._lines(data) if (each := self._take(line))]
-        self._between_events = not (self._pending or self._data or self._is_error)
-        self._after_return &= not self._between_events
+        self.between_events = not (self._pending or self._data or self._is_error)
+        self._after_return &= not self.between_events
         return events
 
     def finish(self) -> Sequence[bytes]:

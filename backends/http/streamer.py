@@ -12,6 +12,7 @@ from backends.http.connection import Connection
 from backends.http.endpoint import Endpoint, Unreachable
 from backends.http.events import EventReader
 from backends.http.exchange import Exchange, Unsent
+from backends.http.poller import HAS_KERNEL_TIMES, Poller
 from loadgen_harness.backend import BackendError, Chunk
 
 _RECONNECT_WAITS_S = (0.1, 0.4, 1.5)
@@ -31,6 +32,7 @@ class Streamer:
     def __init__(self, addresses: Sequence[Address], most_connections: int) -> None:
         self._endpoints = [Endpoint(address) for address in addresses]
         self._most_connections = most_connections
+        self._poller: Poller | None = None
 
     async def stream(self, call: StreamRequest) -> AsyncGenerator[Chunk, None]:
         sent_at, endpoint = time.monotonic(), self._endpoints[call.endpoint]
@@ -41,12 +43,16 @@ class Streamer:
         finished = False
         while not finished:
             connection = endpoint.idle_connection() or await self._connect(endpoint)
-            exchange = Exchange(call.read, call.hold_s, address.secrets, path)
+            exchange = Exchange(call.read, call.hold_s, address.secrets, path, connection.read_at)
             exchange.sent_at = sent_at
-            connection.send(request, exchange)
+            connection.send(request, exchange, exchange.take_token)
             try:
+                if self._poller:
+                    self._poller.catch_up()
                 while not finished:
                     chunk = await exchange.next()
+                    if self._poller:
+                        self._poller.catch_up()
                     finished = chunk.finish_reason is not None
                     yield chunk
             except Unsent:
@@ -57,6 +63,9 @@ class Streamer:
     async def close(self) -> None:
         for endpoint in self._endpoints:
             endpoint.close()
+        if self._poller:
+            self._poller.close()
+            self._poller = None
         await asyncio.sleep(0)
 
     async def _connect(self, endpoint: Endpoint) -> Connection:
@@ -64,7 +73,11 @@ class Streamer:
             for each in self._endpoints:
                 each.close_idle()
             await asyncio.sleep(0)
-        return await reconnect(endpoint)
+        connection = await reconnect(endpoint)
+        if HAS_KERNEL_TIMES and not endpoint.address.tls:
+            self._poller = self._poller or Poller()
+            connection.read_with(self._poller)
+        return connection
 
 
 def _header_lines(headers: Mapping[str, str], address: Address) -> bytes:

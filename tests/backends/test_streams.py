@@ -61,7 +61,7 @@ class Transport:
 def deliver(pieces, listener):
     connection = Connection(id, id)
     connection.connection_made(Transport())
-    connection.send(b"", listener)
+    connection.send(b"", listener, getattr(listener, "take_token", None))
     for piece in pieces:
         connection.data_received(piece)
     connection.eof_received()
@@ -444,9 +444,8 @@ def test_an_output_count_of_zero_is_no_count():
     assert replay([wire]) == ("a b", [], "stop", 5, None)
 
 
-def test_a_reply_ends_with_its_last_token_even_after_its_finish_reason(monkeypatch):
-    monkeypatch.setattr("backends.http.exchange.monotonic", itertools.count(1).__next__)
-    exchange = Exchange(read_openai, hold_s=60)
+def test_a_reply_ends_with_its_last_token_even_after_its_finish_reason():
+    exchange = Exchange(read_openai, hold_s=60, read_at=itertools.count(1).__next__)
     exchange.head(200, {"content-type": "text/event-stream"})
     token = b'{"choices": [{"text": "a", "finish_reason": "stop"}]}'
     for event in (token, token, token, b'{"usage": {"completion_tokens": 3}}', b"[DONE]"):

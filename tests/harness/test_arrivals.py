@@ -48,9 +48,7 @@ def served(*reads):
         yield b"0\r\n\r\n"
 
     now = [0]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("backends.http.exchange.monotonic", lambda: now[0])
-        deliver(wire(), exchange := Exchange(read_openai, hold_s=2.5))
+    deliver(wire(), exchange := Exchange(read_openai, hold_s=2.5, read_at=lambda: now[0]))
     return list(exchange._outbox)
 
 
@@ -117,6 +115,11 @@ CASES = {
 def test_a_servers_chunks_have_their_own_times_and_counts(name):
     reads, chunks = CASES[name]
     assert collect(served(*reads)) == chunks
+
+
+def test_an_error_among_plain_events_fails_the_reply_and_keeps_the_tokens_before_it():
+    *chunks, error = served(say("a"), say("b"), say("c") | {"error": "full"})
+    assert "".join(chunk.text for chunk in chunks) == "ab" and "full" in str(error)
 
 
 @pytest.fixture(scope="module")
