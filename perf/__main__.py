@@ -49,6 +49,8 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
         given.aiperf,
         "--guidellm",
         given.guidellm,
+        *("--aiohttp", given.vllm, "--vllm", given.vllm, "--sglang", given.sglang),
+        *("--more-streams", "384", "512", "768"),
     ]
     yield "client", peers
     yield "agreement", ["--vllm", given.vllm, "--sglang", given.sglang]

@@ -1,6 +1,6 @@
 """The least that a client can do, which is to read each event: URL MODEL STREAMS REQUESTS TOKENS.
 
-It parses nothing, so its cost is the host's. It writes each TTFT, in ms, to ttft.json.
+It parses nothing, so its cost is the host's. ttft.json gets each request's start and TTFT, in s.
 """
 
 import asyncio
@@ -17,8 +17,8 @@ import uvloop
 
 
 class Reader(asyncio.Protocol):
-    def __init__(self, requests: Iterator[bytes], ttft_ms: list[float]) -> None:
-        self._requests, self._ttft_ms = requests, ttft_ms
+    def __init__(self, requests: Iterator[bytes], ttfts: list[tuple[float, float]]) -> None:
+        self._requests, self._ttfts = requests, ttfts
         self._sent = 0.0
         self.closed = asyncio.Event()
 
@@ -31,7 +31,7 @@ class Reader(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._sent and b"data: " in data:
-            self._ttft_ms.append(1000 * (time.monotonic() - self._sent))
+            self._ttfts.append((self._sent, time.monotonic() - self._sent))
             self._sent = 0.0
         if data.endswith(b"0\r\n\r\n"):
             self._ask()
@@ -51,8 +51,8 @@ async def main(url: str, model: str, streams: int, requests: int, tokens: int) -
         f"POST /v1/chat/completions HTTP/1.1\r\nHost: {server.netloc}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     )
-    ttft_ms: list[float] = []
-    new = partial(Reader, iter([request.encode()] * requests), ttft_ms)
+    ttfts: list[tuple[float, float]] = []
+    new = partial(Reader, iter([request.encode()] * requests), ttfts)
 
     async def read() -> None:
         loop = asyncio.get_running_loop()
@@ -60,7 +60,7 @@ async def main(url: str, model: str, streams: int, requests: int, tokens: int) -
         await reader.closed.wait()
 
     await asyncio.gather(*(read() for _ in range(streams)))
-    Path("ttft.json").write_text(json.dumps(ttft_ms))
+    Path("ttft.json").write_text(json.dumps(ttfts))
 
 
 if __name__ == "__main__":

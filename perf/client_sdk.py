@@ -1,6 +1,6 @@
 """The openai SDK's typed stream as a client: URL MODEL STREAMS REQUESTS TOKENS.
 
-It runs in any environment that has `openai`, and writes each TTFT, in ms, to ttft.json.
+It runs in any environment that has `openai`, and writes ttft.json as client_bare.py does.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from pathlib import Path
 
 async def main(url: str, model: str, streams: int, requests: int, tokens: int) -> None:
     client = importlib.import_module("openai").AsyncOpenAI(base_url=f"{url}/v1", max_retries=0)
-    waiting, ttft_ms = iter(range(requests)), []
+    waiting, ttfts = iter(range(requests)), []
 
     async def ask() -> None:
         for _ in waiting:
@@ -24,10 +24,10 @@ async def main(url: str, model: str, streams: int, requests: int, tokens: int) -
             ):
                 parts.append(chunk.choices[0].delta.content)
                 if len(parts) == 1:
-                    ttft_ms.append(1000 * (time.monotonic() - sent))
+                    ttfts.append((sent, time.monotonic() - sent))
 
     await asyncio.gather(*(ask() for _ in range(streams)))
-    Path("ttft.json").write_text(json.dumps(ttft_ms))
+    Path("ttft.json").write_text(json.dumps(ttfts))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ import psutil
 from loadgen_harness.benchmarks import DEFAULT_BENCHMARK, load_benchmark
 
 TOKENIZER = load_benchmark(DEFAULT_BENCHMARK).model
-_POLL_S = 0.2
+_POLL_S = 0.1
+_ENVIRONMENT = {"NO_PROXY": "127.0.0.1", "OPENAI_API_KEY": "none", "DO_NOT_TRACK": "1"}
 _SCRIPT = Path(__file__).parents[1] / "tests/paced_server.py"
 _SETUP_CONNECTIONS = 5
 """With more connections than this, a client counts as streaming."""
@@ -39,7 +40,7 @@ class Cost:
 
 
 @contextmanager
-def paced_server(**options: float) -> Iterator[PacedProcess]:
+def paced_server(**options: float | Path) -> Iterator[PacedProcess]:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     with subprocess.Popen([sys.executable, _SCRIPT, *flags], stdout=subprocess.PIPE) as process:
         try:
@@ -51,10 +52,13 @@ def paced_server(**options: float) -> Iterator[PacedProcess]:
             process.kill()
 
 
-def harness_command(servers: Sequence[PacedProcess], folder: Path, flags: str) -> list[str]:
+def harness_command(
+    servers: Sequence[PacedProcess], folder: Path, flags: str, command: str = "run"
+) -> list[str]:
     urls = [f"--url={server.url}" for server in servers]
-    fixed = [f"--tokenizer={TOKENIZER}", "--min-duration=0", f"--output-dir={folder / 'run'}"]
-    return [sys.executable, "-m", "harness", "run", *urls, *fixed, *flags.split()]
+    fixed = [f"--tokenizer={TOKENIZER}", f"--output-dir={folder / 'run'}"]
+    fixed += ["--min-duration=0"] if command == "run" else []
+    return [sys.executable, "-m", "harness", command, *urls, *fixed, *flags.split()]
 
 
 def read_result(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -69,7 +73,7 @@ def run_metered(command: Sequence[str], servers: Sequence[PacedProcess], folder:
         client = psutil.Popen(
             command,
             cwd=folder,
-            env=os.environ | {"NO_PROXY": "127.0.0.1", "OPENAI_API_KEY": "none"},
+            env=os.environ | _ENVIRONMENT,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

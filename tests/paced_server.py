@@ -15,16 +15,21 @@ import argparse
 import asyncio
 import itertools
 import json
+import os
 import resource
+import socket
+import struct
+import sys
 from collections import deque
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, time
 
 import httptools
 import msgspec
 import uvloop
 
 MODEL = "paced"
+SO_TIMESTAMPNS = 35
 TOKEN_ID, TOKEN_TEXT = 260, " the"
 """Every reply repeats this token of the default benchmark's model."""
 PAGES = {
@@ -151,14 +156,38 @@ class Pacer:
 
 
 class PacedConnection(asyncio.Protocol):
-    def __init__(self, pacer):
-        self._pacer, self._task = pacer, None
-        self.data_received = httptools.HttpRequestParser(self).feed_data
+    def __init__(self, pacer, is_timed):
+        self._pacer, self._task, self._socket = pacer, None, None
+        self._is_timed, self._parser = is_timed, httptools.HttpRequestParser(self)
 
     def connection_made(self, transport):
         self._transport = transport
+        if self._is_timed:
+            self._socket = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
+            asyncio.get_running_loop().add_reader(self._socket.fileno(), self._read_with_time)
+            asyncio.get_running_loop().call_soon(transport.pause_reading)
+
+    def data_received(self, data, age_s=0.0):
+        self._read_at = monotonic() - age_s
+        self._parser.feed_data(data)
+
+    def _read_with_time(self):
+        """Take a request's time from the kernel, so that our lag is not the client's error."""
+        try:
+            data, stamps, _, _ = self._socket.recvmsg(2**16, 64, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
+        except OSError:
+            data = b""
+        if not data:
+            return self._transport.abort()
+        seconds, nanoseconds = struct.unpack("ll", stamps[0][2]) if stamps else (time(), 0)
+        return self.data_received(data, time() - seconds - nanoseconds / 1e9)
 
     def connection_lost(self, error):
+        if self._socket:
+            asyncio.get_running_loop().remove_reader(self._socket.fileno())
+            self._socket.close()
         if self._task:
             self._task.cancel()
 
@@ -177,7 +206,7 @@ class PacedConnection(asyncio.Protocol):
         self._body += part
 
     def on_message_complete(self):
-        path, now = self._path.decode(), monotonic()
+        path, now = self._path.decode(), self._read_at
         if path in ("/v1/completions", "/v1/chat/completions"):
             answer = self._pacer.answer(json.loads(self._body), self._session, now, self._transport)
             self._task = asyncio.create_task(answer)
@@ -186,10 +215,12 @@ class PacedConnection(asyncio.Protocol):
 
 
 async def serve(options):
-    pacer = Pacer(options)
+    pacer, is_timed = Pacer(options), options.times and sys.platform == "linux"
     server = await asyncio.get_running_loop().create_server(
-        lambda: PacedConnection(pacer), "127.0.0.1", options.port, backlog=4096
+        lambda: PacedConnection(pacer, is_timed), "127.0.0.1", options.port, backlog=4096
     )
+    if is_timed:  # Each connection inherits it.
+        server.sockets[0].setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
     print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
     await server.serve_forever()
 
