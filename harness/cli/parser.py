@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from accuracy import cli as score_command
 from backends.registry import built_in_names
-from harness.cli import catalog, compare, report
+from harness.cli import catalog, compare, export, report
 from harness.cli.aliases import add_aliases
 from loadgen_harness.arguments import Parser
 from loadgen_harness.config import add_config_flag
@@ -177,6 +177,11 @@ def build_parser() -> argparse.ArgumentParser:
         add("compare", "put runs side by side", compare.EXAMPLES),
         compare.run,
         compare.add_arguments,
+    )
+    _calls(
+        add("export", "write a run as CSV, Parquet or vLLM's JSON", export.EXAMPLES),
+        export.run,
+        export.add_arguments,
     )
     _calls(
         add("check", "check a submission tree", _CHECK_EXAMPLES),

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import loadgen_harness as lh
 from harness.cli import commands
+from loadgen_harness.telemetry import read_telemetry
 from tests.harness.conftest import is_running
 from tests.real_servers.held_run import HELD
 
@@ -32,6 +33,13 @@ SERVERS = {
     "vllm-ngram": ("vllm", ["--speculative-config", NGRAM]),
     "sglang": ("sglang", []),
 }
+CACHE_COUNTERS = {
+    "vllm": ("prefix_cache_hits_total", "prefix_cache_queries_total"),
+    "sglang": ("cached_tokens_total", "prompt_tokens_total"),
+}
+SHARED_PREFIX = "--shared-prefix-len 130 --isl 16 --osl 1 --requests 3"
+"""On a CPU, vLLM caches blocks of 128 tokens."""
+TURNS = "--turns 2 --isl 130 --osl 2 --requests 1"
 WARM_UP_TOKENS = (37, 8)
 """Those of the first sample's prompt and reply, which every run starts with."""
 
@@ -78,8 +86,9 @@ class RealServer:
         return result
 
 
-def run(flags, folder):
-    commands.execute(["run", f"--benchmark={BENCHMARK}", f"--output-dir={folder}", *flags.split()])
+def run(flags, folder, command="run"):
+    argv = [command, f"--benchmark={BENCHMARK}", f"--output-dir={folder}", *flags.split()]
+    commands.execute(argv)
     return lh.load(folder)
 
 
@@ -189,6 +198,34 @@ def test_test06(server):
 
     assert (result.status, result.retokenized) == ("valid", 0)
     assert (result.folder / "TEST06/verify_accuracy.txt").read_text().count("pass: True") == 3
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        SHARED_PREFIX,
+        f"{TURNS} --api chat",
+        f"{TURNS} --no-prefix-cache",
+        f'{SHARED_PREFIX} --extra-body {{"stream_options":null}}',
+    ],
+    ids=["shared prefix", "turns", "no cache", "no usage"],
+)
+def test_bench_reports_the_hit_rate_of_the_servers_metrics(server, flags):
+    if server.speculates:
+        pytest.skip("the same server has been tested without speculation")
+    before = list(map(server.counter, CACHE_COUNTERS[server.kind]))
+    result = run(f"--url {server.url} --ready-timeout 300 {flags}", Path("out"), "bench")
+    after = map(server.counter, CACHE_COUNTERS[server.kind])
+    cached, queried = (new - old for new, old in zip(after, before, strict=True))
+    queried -= result.requests.input_tokens[0]  # The warm-up's.
+
+    assert (result.status, queried) == ("valid", result.tokens.input)
+    assert result.prefix_cache.hit_rate == pytest.approx(cached / queried)
+    assert cached == 0 if "--no-prefix-cache" in flags else cached >= 128
+    [series] = read_telemetry(result.folder).servers
+    last = {name: values[-1] for name, values in series.metrics.items()}
+    assert (last["cached_tokens"], last["queried_tokens"]) == (cached, queried)
+    assert {"running", "waiting", "kv_usage", "preemptions"} < last.keys()
 
 
 def test_launch_stops_the_server_and_its_children(server):
