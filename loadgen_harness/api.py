@@ -84,6 +84,11 @@ class Result(RunResult, frozen=True, kw_only=True):
             replies = {reply.sample: reply for reply in read_replies(folder)}
             for name in ("text", "reasoning"):
                 columns[name] = [getattr(replies.get(r.sample), name, None) for r in records]
+        for name, values in columns.items():  # pandas refuses half a surrogate pair.
+            columns[name] = [
+                each.encode(errors="replace").decode() if isinstance(each, str) else each
+                for each in values
+            ]
         for name in REQUEST_METRICS:
             values = [getattr(record, name) if record.completed else None for record in records]
             columns[name] = pd.Series(values, dtype=float)
