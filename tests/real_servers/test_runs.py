@@ -222,6 +222,8 @@ def test_bench_reports_the_hit_rate_of_the_servers_metrics(server, flags):
     assert (result.status, queried) == ("valid", result.tokens.input)
     assert result.prefix_cache.hit_rate == pytest.approx(cached / queried)
     assert cached == 0 if "--no-prefix-cache" in flags else cached >= 128
+    if "stream_options" in flags:
+        assert result.requests.cached_tokens.isna().all()
     [series] = read_telemetry(result.folder).servers
     last = {name: values[-1] for name, values in series.metrics.items()}
     assert (last["cached_tokens"], last["queried_tokens"]) == (cached, queried)
