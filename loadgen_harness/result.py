@@ -252,6 +252,8 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     scenario: str
     mode: Mode
     compliance: str | None = None
+    date: str | None = None
+    """When the run ended, in ISO 8601."""
     backend: str
     model: str
     status: Status

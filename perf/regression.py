@@ -22,12 +22,13 @@ _TTFT_MS, _TPOT_MS, _SLOWDOWN, _TAIL = 80, 10, 1.2, 3
 _FLEET = 5
 _OUT_OF_REACH = 10_000
 _LIMIT = "--ttft-limit-ms=200"
+_SERVER = f"run --scenario=Server {_LIMIT}"
 _SHAPES = {
-    "Offline": "run --scenario=Offline --samples=256 --min-queries=256 --max-concurrency=32",
+    "Offline": "run --scenario=Offline --samples=128 --min-queries=128 --max-concurrency=32",
     "SingleStream, 20": "run --scenario=SingleStream --samples=20 --min-queries=20",
-    "Server, 40": f"run --scenario=Server --target-qps=25 --min-queries=40 --samples=20 {_LIMIT}",
-    "Server, 460": f"run --scenario=Server --target-qps=99 --min-queries=460 --samples=23 {_LIMIT}",
-    "sweep": f"sweep --concurrency=1,4,16 --samples=8 {_LIMIT}",
+    "Server, 40": f"{_SERVER} --target-qps=25 --min-queries=40 --samples=20",
+    "Server, 460": f"{_SERVER} --target-qps=160 --min-queries=460 --samples=23",
+    "sweep": f"sweep --concurrency=1,8 --samples=8 {_LIMIT}",
 }
 
 

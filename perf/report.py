@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from loadgen_harness.flags import whole
-from loadgen_harness.folder import REPORT, REQUESTS, SAMPLE_SCORES, SAMPLES
+from loadgen_harness.folder import REPORT, REQUESTS, RESULT, SAMPLE_SCORES, SAMPLES
 
 _SEED_RUNS = {
     "performance": "--scenario=Server --target-qps=20 --min-duration=0 --min-queries=8",
@@ -44,8 +44,8 @@ def harness(*argv: object) -> float:
 
 
 def lengthen(folder: Path, count: int) -> None:
-    """Rewrite the files that grow with a run. result.json does not."""
-    luck, now = random.Random(0), 0.0
+    """Rewrite the files that grow with a run, and the token count in result.json."""
+    luck, now, tokens = random.Random(0), 0.0, 0
     for name in (REQUESTS, SAMPLES, SAMPLE_SCORES):
         if not (path := folder / name).exists():
             continue
@@ -60,9 +60,15 @@ def lengthen(folder: Path, count: int) -> None:
                     done = first + row["output_tokens"] * luck.lognormvariate(-4, 0.3)
                     times = {"scheduled": now, "sent": sent, "first_token": first, "done": done}
                     row |= {f"{key}_s": round(value, 6) for key, value in times.items()}
+                    gaps = row["chunk_gaps_ms"]
+                    row["chunk_gaps_ms"] = [round(luck.lognormvariate(3, 0.3), 3) for _ in gaps]
                     if "text" in row:
                         row["text"] = (f"{row['text']} " * _LONG_REPLY)[:_LONG_REPLY]
+                    tokens += row["output_tokens"]
                 print(json.dumps(row), file=file)
+    result = json.loads((folder / RESULT).read_text())
+    result["tokens"]["output"] = tokens
+    (folder / RESULT).write_text(json.dumps(result))
 
 
 def main() -> None:

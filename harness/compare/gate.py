@@ -25,6 +25,8 @@ class GateCheck:
     name: str
     outcome: CheckOutcome
     message: str = ""
+    loss_percent: float | None = None
+    """How much worse its metric is, if it has one and the baseline's is not 0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,10 @@ class Gate:
     checks: list[GateCheck]
 
     def messages(self, outcome: CheckOutcome) -> list[str]:
-        return [f"{each.run}: {each.message}" for each in self.checks if each.outcome == outcome]
+        """List the checks that ended so: those without a metric first, then the largest losses."""
+        checks = [each for each in self.checks if each.outcome == outcome]
+        checks.sort(key=lambda each: -(each.loss_percent or math.inf))
+        return [f"{each.run}: {each.message}" for each in checks]
 
 
 def check_baseline(path: Path, sides: Sequence[Side], sweeps: Mapping[str, Sweep]) -> None:
@@ -66,7 +71,9 @@ def judge(comparisons: Sequence[Comparison], sweeps: Mapping[str, Sweep], percen
         for metric in (*each.speed, *each.accuracy):
             if metric.role:
                 alike = levels * (tails if metric.role == "tail" else 1)
-                checks.append(GateCheck(each.name, metric.name, *_judge(metric, percent, alike)))
+                loss = None if metric.ratio is None else metric.loss_percent
+                verdict = _judge(metric, percent, alike)
+                checks.append(GateCheck(each.name, metric.name, *verdict, loss))
     return Gate(percent, checks)
 
 

@@ -12,7 +12,8 @@ from statistics import NormalDist
 import numpy as np
 
 from accuracy.aggregate import student
-from harness.results.stored_run import Column, Requests
+from harness.results.stored_run import Column, StoredRun
+from loadgen_harness.result import Window
 
 Interval = tuple[float, float]
 
@@ -37,14 +38,16 @@ def score_interval(own: Column, base: Column, ratio: float, *, binary: bool) -> 
     return max(ratio - margin, 0.0), ratio + margin
 
 
-def throughput_interval(run: Requests, base: Requests, ratio: float) -> Interval | None:
+def throughput_interval(run: StoredRun, base: StoredRun, ratio: float) -> Interval | None:
     """Estimate from the time that each run took for each equal share of its tokens."""
-    count = min(_THROUGHPUT_WINDOWS, len(run), len(base))
+    count = min(_THROUGHPUT_WINDOWS, len(run.completed), len(base.completed))
     if count < _FEWEST:
         return None
     own, other = _window_times(run, count), _window_times(base, count)
     differences = own / own.mean() - other / other.mean()
-    return _around(ratio, _error_of_mean(differences), differences)
+    margin = _margin(_error_of_mean(differences), differences)
+    margin += max(_edge_error(run), _edge_error(base))
+    return ratio * math.exp(-margin), ratio * math.exp(margin)
 
 
 def percentile_interval(run: Column, base: Column, share: float, ratio: float) -> Interval | None:
@@ -65,18 +68,26 @@ def percentile_interval(run: Column, base: Column, share: float, ratio: float) -
     return _around(ratio, error, alone)
 
 
-def goodput_interval(run: Requests, base: Requests, ratio: float) -> Interval | None:
+def _edge_error(run: StoredRun) -> float:
+    """Bound the effect of a window that ends just before or after all users begin to decode."""
+    window, ttft = run.result.window, run.result.ttft_ms
+    if not (run.is_closed_loop and window and ttft) or window.includes_drain:
+        return 0.0
+    return ttft.mean / 1000 / window.duration_s
+
+
+def goodput_interval(run: StoredRun, base: StoredRun, ratio: float) -> Interval | None:
     """Estimate from each window's share of requests within the limits, and from the throughput."""
-    count = min(_WINDOWS, len(run), len(base))
+    count = min(_WINDOWS, len(run.measured), len(base.measured))
     if count < _FEWEST:
         return None
     own, other = (
-        np.array([window.mean() for window in np.array_split(each.within_limits, count)])
+        np.array([window.mean() for window in np.array_split(each.measured.within_limits, count)])
         for each in (run, base)
     )
     differences = own - other
     of_share = _margin(_error_of_mean(differences), differences) / other.mean()
-    rates = throughput_interval(run[run.completed], base[base.completed], ratio)
+    rates = throughput_interval(run, base, ratio)
     margin = math.hypot(of_share, rates[1] - ratio if rates else 0)
     return max(ratio - margin, 0.0), ratio + margin
 
@@ -140,9 +151,12 @@ def _margin(error: float, windows: Column) -> float:
     return student(count - 1) * error * math.sqrt((1 + correlation) / (1 - correlation))
 
 
-def _window_times(requests: Requests, count: int) -> Column:
-    times = np.linspace(0, requests.done_s.max(), _GRID)
-    tokens = requests.tokens_by(times)
+def _window_times(run: StoredRun, count: int) -> Column:
+    window = run.result.window or Window(start_s=0, end_s=run.completed.done_s.max())
+    times = np.linspace(window.start_s, window.end_s, _GRID)
+    # Users in step all wait and then all decode, which is no variation in speed.
+    tokens = run.requests.tokens_by(times, from_due=run.is_closed_loop and bool(run.result.window))
+    times, tokens = times - times[0], tokens - tokens[0]
     # Each border is smoothed, or one that lay in a pause between batches would jump across it.
     borders = np.arange(1, count)[:, None] + np.linspace(-0.125, 0.125, 16)
     ends = np.interp(borders * tokens[-1] / count, tokens, times).mean(axis=1)

@@ -29,11 +29,13 @@ from harness.report.page import (
     flattened,
     notes,
 )
-from harness.report.series_page import pareto_chart
+from harness.report.sweep_page import pareto_chart
 from loadgen_harness.console import counted
 from loadgen_harness.series import Sweep
 
 _CHANGES_LISTED = 10
+_REGRESSIONS_LISTED = 10
+_UNPROVEN_LISTED = 5
 _CONTEXT = 12
 _SPEED_NOTE = (
     "Ratios are to the baseline, with 95% confidence intervals from the variation within each run. "
@@ -76,11 +78,13 @@ def _page(
     verdict = None
     if gate:
         found, unproven = gate.messages("failed"), gate.messages("unproven")
-        verdict = Cell(f"NO REGRESSION OVER {gate.percent:g}%", tone="good")
+        verdict = Cell(
+            f"NO REGRESSION OVER {gate.percent:g}%", tone="caution" if unproven else "good"
+        )
         verdict = Cell("REGRESSION", tone="bad") if found else verdict
         opening = [
-            *notes("Regressions", found, "bad"),
-            *notes("Not proven", unproven, "caution", folded=True),
+            *notes("Regressions", _first(found, _REGRESSIONS_LISTED), "bad"),
+            *notes("Not proven", _first(unproven, _UNPROVEN_LISTED), "caution", folded=True),
             *opening,
         ]
     return ReportPage(
@@ -91,6 +95,12 @@ def _page(
         opening=opening,
         sections=[*sections, Section("Settings that differ", [_settings_that_differ(sides)])],
     )
+
+
+def _first(messages: list[str], most: int) -> list[str]:
+    if (more := len(messages) - most) < 2:
+        return messages
+    return [*messages[:most], f"and {more:,} more, which --json and --junit list"]
 
 
 def _statuses(sides: Sequence[Side]) -> Table:
@@ -120,6 +130,8 @@ def _warnings(comparison: Comparison) -> Iterator[str]:
     yield from (f"{side.name} did other work: {text}" for text in work_differences(side, base))
     if base.timed.arrival_rate and base.timed.arrival_rate == side.timed.arrival_rate:
         yield "throughput follows the arrival rate, so a change of speed shows in latency"
+    if base.timed.concurrency and bool(base.timed.result.window) != bool(side.timed.result.window):
+        yield "one run is from an earlier release, whose throughput includes the drain"
     if side.timed.limits != base.timed.limits:
         yield "the latency limits differ, so goodput is not judged"
     if "performance" not in base.runs:
@@ -230,15 +242,16 @@ def with_charts(page: ReportPage, comparisons: Sequence[Comparison]) -> ReportPa
 
 
 def _distributions(sides: Sequence[Side]) -> Iterator[Chart]:
-    completed = {side.name: side.timed.completed for side in sides}
-    for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms")):
+    for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms"), ("ITL", "itl_ms")):
         traces = []
         ends: list[float] = []
-        for index, (label, requests) in enumerate(completed.items()):
-            if len(ms := np.sort(requests.values_of(key))):
+        for index, side in enumerate(sides):
+            if len(ms := np.sort(side.timed.times_ms(key))):
                 ranks = np.linspace(0, len(ms) - 1, min(len(ms), _POINTS)).round().astype(int)
                 shares = 100 * (ranks + 1) / len(ms)
-                traces.append(series(label, (ms[0], *ms[ranks]), (0, *shares), paint=colour(index)))
+                traces.append(
+                    series(side.name, (ms[0], *ms[ranks]), (0, *shares), paint=colour(index))
+                )
                 ends += ms[0], ms[-1]
         if traces:
             x, y = Axis.fitting(f"{name} (ms)", ends, from_zero=False), Axis("percentile")

@@ -14,14 +14,20 @@ from harness.compare.intervals import Interval
 from harness.compare.sides import Side, have_same_samples, same_samples
 from harness.report.accuracy import LENGTHS
 from harness.results.answers import ScoreRow, read_scores
-from harness.results.stored_run import StoredRun
+from harness.results.stored_run import StoredRun, has_long_chunks
 from harness.results.summary import format_ms
 from loadgen_harness.result import RunResult
 
 Verdict = Literal["better", "worse", "no clear difference"]
 
 THROUGHPUT, GOODPUT, ERROR_RATE = "Output tokens/s", "Goodput, requests/s", "Error rate, %"
-_RANKS = {"TTFT": (50, 90, 99), "TPOT": (50, 90, 99), "Latency": (50, 90)}
+_RANKS = {
+    "TTFT": (50, 90, 99),
+    "TPOT": (50, 90, 99),
+    "ITL": (50, 99),
+    "Chunk gap": (50, 99),
+    "Latency": (50, 90),
+}
 _NEGLIGIBLE_SHARE = 0.01
 _TIMER_MS = 1.0
 _FEWEST_FOR_A_TREND = 40
@@ -101,7 +107,7 @@ def speed_ratios(run: StoredRun, base: StoredRun) -> Iterator[MetricRatio]:
             name=THROUGHPUT,
             value=own.tokens_per_s,
             base=other.tokens_per_s,
-            interval=intervals.throughput_interval(run.completed, base.completed, ratio),
+            interval=intervals.throughput_interval(run, base, ratio),
             better="higher",
             role="typical",
         )
@@ -111,14 +117,32 @@ def speed_ratios(run: StoredRun, base: StoredRun) -> Iterator[MetricRatio]:
     yield from _error_rate(run, base)
     yield from _times(run, base)
     yield from _reply_ratios(own, other)
+    figures, base_figures = _other_figures(own), _other_figures(other)
+    for name, value in figures.items():
+        if value is not None and (usual := base_figures[name]) is not None and (value or usual):
+            yield MetricRatio(name=name, value=value, base=usual)
+
+
+def _other_figures(result: RunResult) -> dict[str, float | None]:
+    """Collect the figures that are shown without a verdict."""
+    each, energy = result.per_accelerator, result.energy
+    hit_rate = result.prefix_cache.hit_rate if result.prefix_cache else None
+    return {
+        "Input and output tokens/s": result.total_tokens_per_s,
+        "Output tokens/s per accelerator": each.tokens_per_s if each else None,
+        "Prefix cache hit rate, %": hit_rate and 100 * hit_rate,
+        "Joules per output token": energy.joules_per_token if energy else None,
+    }
 
 
 def _goodput(run: StoredRun, base: StoredRun) -> Iterator[MetricRatio]:
-    if run.goodput_per_s is None or base.goodput_per_s is None:
+    if run.goodput is None or base.goodput is None:
         return
-    metric = MetricRatio(name=GOODPUT, value=run.goodput_per_s, base=base.goodput_per_s)
+    metric = MetricRatio(
+        name=GOODPUT, value=run.goodput.requests_per_s, base=base.goodput.requests_per_s
+    )
     if run.limits == base.limits and metric.ratio is not None and base.measured.within_limits.any():
-        interval = intervals.goodput_interval(run.measured, base.measured, metric.ratio)
+        interval = intervals.goodput_interval(run, base, metric.ratio)
         metric = replace(metric, interval=interval, better="higher", role="typical")
     yield metric
 
@@ -151,23 +175,29 @@ def _times(run: StoredRun, base: StoredRun) -> Iterator[MetricRatio]:
     is_queue = _is_queueing(run) and _is_queueing(base)
     tokens = max(other.tokens.output / (other.request_counts.completed or 1), 1)
     for name, ranks in _RANKS.items():
-        key = f"{name.lower()}_ms"
+        key = f"{name.lower().replace(' ', '_')}_ms"
         if not (getattr(own, key) and getattr(other, key)):
+            continue
+        if name == "Chunk gap" and not (has_long_chunks(own) or has_long_chunks(other)):
             continue
         columns = run.times_ms(key), base.times_ms(key)
         for rank in ranks:
             ms, base_ms = (getattr(getattr(one, key), f"p{rank}") for one in (own, other))
             metric = MetricRatio(name=f"{name} p{rank}", value=ms, base=base_ms, is_time=True)
-            if (is_queue and name in ("TTFT", "Latency")) or metric.ratio is None:
+            is_wait = is_queue and name in ("TTFT", "Latency")
+            # Speculation lengthens the gaps between chunks, and is faster all the same.
+            if is_wait or name == "Chunk gap" or metric.ratio is None:
                 yield metric
                 continue
-            error_ms = max(_timing_error_ms(run, rank), _timing_error_ms(base, rank))
+            error_ms = max(_timing_error_ms(each, name, rank) for each in (run, base))
             yield replace(
                 metric,
                 interval=intervals.percentile_interval(*columns, rank / 100, metric.ratio),
                 better="lower",
                 resolution=error_ms / (tokens if name == "TPOT" else 1),
-                evidence=_slow_bursts(run, base, key, metric) if rank > 50 else "",
+                evidence=_slow_bursts(run, base, key, metric)
+                if rank > 50 and name != "ITL"
+                else "",
                 role=_role(name, rank, base),
             )
 
@@ -219,13 +249,16 @@ def _is_queueing(run: StoredRun) -> bool:
     return bool(quarters == sorted(quarters) and quarters[-1] > 4 * quarters[0])
 
 
-def _timing_error_ms(run: StoredRun, rank: int) -> float:
+def _timing_error_ms(run: StoredRun, name: str, rank: int) -> float:
     """Estimate the client's own delay: the measured send lag, and as much again on receiving."""
     lag = run.result.client.send_lag_ms
-    is_held_back = run.result.settings.get("max_concurrency") and not run.concurrency
+    is_held_back = run.result.settings.get("max_concurrency") and not run.is_closed_loop
     if lag is None or run.is_burst or is_held_back:
         return _TIMER_MS  # The lag is then a wait for the backend.
-    return max(2 * lag.mean, 2 * getattr(lag, f"p{rank}"), _TIMER_MS)
+    if (name, rank) == ("ITL", 50):
+        return _TIMER_MS  # A late read lengthens one gap and shortens the next.
+    delays = 1 if name in ("TPOT", "ITL") else 2
+    return float(max(delays * max(lag.mean, getattr(lag, f"p{rank}")), _TIMER_MS))
 
 
 def _role(name: str, rank: int, base: StoredRun) -> Literal["typical", "tail"] | None:
@@ -234,7 +267,7 @@ def _role(name: str, rank: int, base: StoredRun) -> Literal["typical", "tail"] |
         return None
     if name == "Latency":
         return "typical" if (base.result.scenario, rank) == ("SingleStream", 90) else None
-    return "typical" if rank == 50 else "tail"
+    return "typical" if rank == 50 and name != "ITL" else "tail"
 
 
 def accuracy_ratios(side: Side, base: Side) -> Iterator[MetricRatio]:

@@ -7,8 +7,10 @@ from pathlib import Path
 from harness.compare.sides import Side, have_same_samples
 from harness.results.stored_run import Column, StoredRun
 from loadgen_harness.errors import SetupError
+from loadgen_harness.flags import spelled
 from loadgen_harness.series import Sweep
 
+_OF_THE_WORKLOAD = ("prefix_cache", "shared_prefix_len", "prefix_groups", "turns", "think_time")
 _LENGTH_RATIO = 1.2
 _STANDARD_ERRORS = 3
 """Sampled replies vary in length, so the means of two short runs differ by chance."""
@@ -46,11 +48,16 @@ def work_differences(side: Side, base: Side) -> Iterator[str]:
     if "performance" not in base.runs:
         return  # The replies' lengths are then a result, which the scores judge.
     yield from _other_data(run, other)
+    for key in _OF_THE_WORKLOAD:
+        values = (each.result.settings.get(key) for each in (run, other))
+        own, usual = ("on" if value is True else value or "off" for value in values)
+        if own != usual:
+            yield f"its {spelled(key)} is {own}, not {usual}"
     if run.result.is_finished and other.result.is_finished:
         for noun, key in (("prompts", "input_tokens"), ("replies", "output_tokens")):
-            own, usual = (getattr(each.completed, key) for each in (run, other))
-            if len(own) and len(usual) and _differ(own, usual):
-                yield f"its {noun} average {own.mean():,.0f} tokens, not {usual.mean():,.0f}"
+            now, before = (getattr(each.completed, key) for each in (run, other))
+            if len(now) and len(before) and _differ(now, before):
+                yield f"its {noun} average {now.mean():,.0f} tokens, not {before.mean():,.0f}"
 
 
 def _other_data(run: StoredRun, base: StoredRun) -> Iterator[str]:

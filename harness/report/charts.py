@@ -135,6 +135,16 @@ def chart(
     return Chart(title, {"data": list(traces), "layout": layout}, caption, wide)
 
 
+def add_right_axis(drawn: Chart, title: str, top: float) -> None:
+    """Add a second scale from 0 to `top` for the same points."""
+    scale = {"overlaying": "y", "side": "right", "range": (0, top), "autorange": False}
+    drawn.figure["layout"]["yaxis2"] = (
+        _axis(Axis(title)) | scale | {"showgrid": False, "tickmode": "auto"}
+    )
+    # plotly.js draws an axis only if a trace uses it.
+    drawn.figure["data"].append({"x": [None], "y": [None], "yaxis": "y2", "showlegend": False})
+
+
 def _axis(axis: Axis) -> dict[str, Any]:
     layout: dict[str, Any] = {
         "title": {"text": _label(axis.title), "standoff": 6},

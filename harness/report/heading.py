@@ -71,7 +71,11 @@ def finding_notes(result: RunResult | SeriesRecord) -> list[Notes]:
             "Why it is not valid", _without_repeats(result.reasons), STATUS_TONES[result.status]
         ),
         *warning_notes(result.warnings),
-        *notes("Deviations from the benchmark's rules", result.deviations, folded=True),
+        *notes(
+            f"Deviations from the benchmark's rules ({len(result.deviations)})",
+            result.deviations,
+            folded=True,
+        ),
     ]
 
 

@@ -54,6 +54,8 @@ class Chart:
     figure: dict[str, Any]
     caption: str = ""
     wide: bool = False
+    low: bool = False
+    """Whether it is one of a stack of wide charts that share a time axis."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Lay out a peak search or a sweep, as a page and for the terminal."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.report.charts import BAD, FAINT, INK, Axis, Trace, chart, colour, limit_line, series
@@ -8,7 +8,6 @@ from harness.report.heading import STATUS_TONES, finding_notes, run_facts
 from harness.report.page import (
     Block,
     Cell,
-    Chart,
     ReportPage,
     Section,
     Table,
@@ -17,13 +16,14 @@ from harness.report.page import (
     settings_table,
 )
 from harness.report.run_page import limit_cell, p99_cell
+from harness.report.sweep_page import level_table, sweep_charts, sweep_headlines
 from harness.report.text import as_terminal
 from harness.results.stored_run import open_run
 from harness.results.summary import format_ms, what_ran
 from loadgen_harness.folder import REPORT, is_run, read_series
 from loadgen_harness.series import Peak, Point, Probe, Sweep
 
-_LABEL = 25
+_LABEL = 28
 _RATE = "target rate (requests/s)"
 
 
@@ -32,7 +32,7 @@ def series_page(folder: Path) -> ReportPage:
     title, headlines, charts, table = _parts(record)
     return ReportPage(
         title=title,
-        subtitle=f"Benchmark {record.benchmark}",
+        subtitle=f"Benchmark {record.benchmark}" if isinstance(record, Peak) else "",
         facts=_facts(record, folder),
         verdict=Cell(record.status.upper(), tone=STATUS_TONES[record.status]),
         opening=[
@@ -41,7 +41,7 @@ def series_page(folder: Path) -> ReportPage:
             *finding_notes(record),
         ],
         sections=[charts, table, Section("Settings", settings_table("Setting", record.work))],
-    )
+    ).titled(record.title)
 
 
 def _facts(record: Peak | Sweep, folder: Path) -> dict[str, str]:
@@ -74,9 +74,9 @@ def _parts(record: Peak | Sweep) -> tuple[str, dict[str, Cell], Section, Section
         charts = Section("Latency by request rate", list(_peak_charts(record)))
         table = Section("Probes", list(_probes(record)))
         return f"{record.scenario} peak", _peak_headlines(record), charts, table
-    charts = Section("Pareto curve", list(_sweep_charts(record)))
-    table = Section("Concurrency levels", [_level_table(record.points)] if record.points else [])
-    return "Concurrency sweep", _sweep_headlines(record), charts, table
+    charts = Section("Pareto curve", list(sweep_charts(record)))
+    table = Section("Concurrency levels", [level_table(record)] if record.points else [])
+    return "Concurrency sweep", sweep_headlines(record), charts, table
 
 
 def _user_conf(record: Peak | Sweep) -> list[str]:
@@ -178,7 +178,7 @@ def _peak_charts(peak: Peak) -> Iterator[Block]:
         ("TTFT", "ttft_ms", peak.ttft_limit_ms),
         ("TPOT", "tpot_ms", peak.tpot_limit_ms),
     ):
-        p50, p99 = _p50_and_p99(probes, key)
+        p50, p99 = ([getattr(getattr(p, key), rank) for p in probes] for rank in ("p50", "p99"))
         traces = [
             series("p50", rates, p50, "joined", FAINT),
             series("p99", rates, p99, "line", INK, width=1),
@@ -202,10 +202,6 @@ def _peak_charts(peak: Peak) -> Iterator[Block]:
     )
 
 
-def _p50_and_p99(runs: Sequence[Probe | Point], key: str) -> tuple[list[float], list[float]]:
-    return [getattr(run, key).p50 for run in runs], [getattr(run, key).p99 for run in runs]
-
-
 def _by_outcome(probes: Sequence[Probe], values: Sequence[float]) -> Iterator[Trace]:
     for outcome, name, paint in (
         ("valid", "valid", colour(2)),
@@ -216,99 +212,3 @@ def _by_outcome(probes: Sequence[Probe], values: Sequence[float]) -> Iterator[Tr
             rates, labels = [p.target_qps for p, _ in own], [p.folder for p, _ in own]
             dots = series(name, rates, [value for _, value in own], "dots", paint, labels=labels)
             yield dots | {"marker": {"size": 10, "color": paint}}
-
-
-def _sweep_headlines(sweep: Sweep) -> dict[str, Cell]:
-    if not (points := _measured(sweep)):
-        return {}
-    most = max(points, key=lambda point: point.tokens_per_s or 0)
-    fastest = max(points, key=lambda point: point.tokens_per_s_per_user or 0)
-    return {
-        "Best tokens/s": Cell(
-            _number(most.tokens_per_s),
-            f"at concurrency {most.concurrency:,}; {_number(most.tokens_per_s_per_user)} per user",
-        ),
-        "Best tokens/s per user": Cell(
-            _number(fastest.tokens_per_s_per_user), f"at concurrency {fastest.concurrency:,}"
-        ),
-    }
-
-
-def pareto_chart(sweeps: Mapping[str, Sweep]) -> Chart:
-    """Draw the Pareto curve of each sweep, by name, in one chart."""
-    traces = []
-    for index, (name, sweep) in enumerate(sweeps.items()):
-        points, paint = _measured(sweep), colour(index)
-        traces.append(_curve(name, points, "tokens_per_s_per_user", paint))
-        if len(sweeps) == 1:
-            decoding = _curve("decode only", points, "decode_tokens_per_s_per_user", colour(1))
-            traces.append(decoding | {"mode": "lines+markers"})
-    return chart(
-        "Total throughput against speed per user",
-        Axis("output tokens/s per user"),
-        Axis("total output tokens/s"),
-        traces,
-        "Each point is labelled with its concurrency. Up and to the right is better. Speed per "
-        "user is over the end-to-end latency; decode only leaves out TTFT.",
-        wide=True,
-    )
-
-
-def _curve(name: str, points: Sequence[Point], speed: str, paint: str) -> Trace:
-    levels = [f"{point.concurrency:,}" for point in points]
-    x, y = [getattr(point, speed) for point in points], [point.tokens_per_s for point in points]
-    trace = series(name, x, y, "joined", paint, labels=(f"concurrency {n}" for n in levels))
-    marks = {"text": levels, "textposition": "middle center", "cliponaxis": False}
-    return trace | marks | {"mode": "lines+markers+text"}
-
-
-def _sweep_charts(sweep: Sweep) -> Iterator[Block]:
-    if not (points := _measured(sweep)):
-        return
-    yield pareto_chart({"end to end": sweep})
-    if len(levels := [point.concurrency for point in points]) < 2:
-        return
-
-    def by_level(title: str, y: Axis, traces: Sequence[Trace], caption: str = "") -> Chart:
-        drawn = chart(title, Axis("concurrency", "log"), y, traces, caption)
-        drawn.figure["layout"]["xaxis"]["tickvals"] = levels
-        return drawn
-
-    for name, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms")):
-        p50, p99 = _p50_and_p99(points, key)
-        traces = [
-            series("p50", levels, p50, "joined", colour(0)),
-            series("p99", levels, p99, "joined", colour(1)),
-        ]
-        yield by_level(name, Axis.fitting(f"{name} (ms)", p50 + p99), traces)
-    if any(steps := [point.tokens_per_step for point in points]):
-        traces = [series("tokens per step", levels, steps, "joined", colour(2))]
-        yield by_level("Speculation", Axis("tokens per step"), traces, "1 with no drafts.")
-
-
-def _level_table(points: Sequence[Point]) -> Table:
-    drafts = any(point.tokens_per_step for point in points)
-    rows: list[Sequence[str | Cell]] = [
-        (
-            Cell(f"{point.concurrency:,}", link=f"{point.folder}/{REPORT}"),
-            _number(point.tokens_per_s),
-            _number(point.tokens_per_s_per_user),
-            _number(point.decode_tokens_per_s_per_user),
-            p99_cell(point.ttft_ms),
-            p99_cell(point.tpot_ms),
-            *([_number(point.tokens_per_step, 2)] if drafts else []),
-            f"{point.requests:,}",
-            Cell(point.status, tone=STATUS_TONES[point.status]),
-        )
-        for point in points
-    ]
-    speeds = ("Tokens/s", "Tokens/s per user", "Decode tokens/s per user", "TTFT p99", "TPOT p99")
-    return Table(("Concurrency", *speeds, *["Tokens/step"] * drafts, "Requests", "Status"), rows)
-
-
-def _measured(sweep: Sweep) -> list[Point]:
-    return [each for each in sweep.points if each.tokens_per_s and each.ttft_ms and each.tpot_ms]
-
-
-def _number(value: float | None, digits: int = 1) -> str:
-    return "-" if value is None else f"{value:,.{digits}f}"

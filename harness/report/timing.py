@@ -1,6 +1,7 @@
 """Charts of a run's requests. Each holds a bounded number of points, however long the run was."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,15 +9,61 @@ from harness.report.charts import BAD, INK, Axis, Trace, chart, colour, limit_li
 from harness.report.page import Chart
 from harness.results.stored_run import Column, Requests
 from harness.results.summary import format_ms
-from loadgen_harness.result import LatencyStats
+from loadgen_harness.result import TurnStats, Window
 
 _BINS = 60
 _WINDOWS = 120
 _DOTS = 2000
 _TIMELINE_ROWS = 240
+_SIDE_MARGINS = {"l": 84, "r": 24}
+_SHORTEST_MS = 0.01
+"""Chunks that are read together have no gap, which a logarithmic axis cannot show."""
+_MOST_TURNS = 200
 
 
-def distribution(name: str, ms: Column, stats: LatencyStats, limit_ms: float | None) -> Chart:
+@dataclass(frozen=True, slots=True)
+class TimeAxis:
+    """The time axis that the charts of a run share, so that they line up."""
+
+    end_s: float
+    window: Window | None = None
+
+    @classmethod
+    def of(cls, requests: Requests, window: Window | None = None) -> "TimeAxis":
+        return cls(max(float(requests.done_s.max()), window.end_s if window else 1e-6), window)
+
+    def align(self, drawn: Chart, span: tuple[float, float] | None = None) -> Chart:
+        """Fix a chart's range and margins, and shade the measured window."""
+        layout = drawn.figure["layout"]
+        layout["xaxis"] |= {"range": span or (0, self.end_s), "autorange": False}
+        layout["xaxis"]["automargin"] = layout["yaxis"]["automargin"] = False
+        layout["margin"] |= _SIDE_MARGINS
+        if window := self.window:
+            box = {"x0": window.start_s, "x1": window.end_s, "y0": 0, "y1": 1, "yref": "paper"}
+            layout["shapes"] = [
+                box | {"fillcolor": "--window", "line": {"width": 0}, "layer": "below"}
+            ]
+        return drawn
+
+    def strip(self, title: str, y: Axis, traces: Sequence[Trace], caption: str = "") -> Chart:
+        drawn = self.align(chart(title, Axis(""), y, traces, caption, wide=True))
+        layout = drawn.figure["layout"]
+        layout["xaxis"]["ticksuffix"] = " s"
+        layout["margin"] |= {"t": 6, "b": 22}
+        layout["legend"] |= {"x": 1, "xanchor": "right"}
+        return replace(drawn, low=True)
+
+
+def distribution(
+    name: str,
+    ms: Column,
+    p99_ms: float,
+    limit_ms: float | None = None,
+    *,
+    unit: str = "requests",
+    caption: str = "",
+) -> Chart:
+    ms = np.maximum(ms, _SHORTEST_MS)
     low, high = float(ms.min()), float(ms.max())
     axis = Axis.fitting(f"{name} (ms)", (low, high, limit_ms or high), from_zero=False)
     bins = int(np.clip(2 * np.sqrt(len(ms)), 4, _BINS))
@@ -26,38 +73,36 @@ def distribution(name: str, ms: Column, stats: LatencyStats, limit_ms: float | N
     )
     height = (0, 1.05 * counts.max())
     traces = [
-        series("requests", (edges[0], *edges), (0, *counts, 0), "steps"),
-        series(f"p99 {format_ms(stats.p99)}", [stats.p99] * 2, height, "line", INK, width=1.5),
+        series(unit, (edges[0], *edges), (0, *counts, 0), "steps"),
+        series(f"p99 {format_ms(p99_ms)}", [p99_ms] * 2, height, "line", INK, width=1.5),
     ]
-    caption = ""
     if limit_ms:
         traces.append(series(f"limit {format_ms(limit_ms)}", [limit_ms] * 2, height, "dashed", BAD))
         over = int(np.sum(ms > limit_ms))
         caption = (
             f"{over:,} of {len(ms):,} requests ({100 * over / len(ms):.3g}%) are over the limit."
         )
-    return chart(f"{name} distribution", axis, Axis("requests"), traces, caption)
+    return chart(f"{name} distribution", axis, Axis(unit), traces, caption)
 
 
-def over_time(requests: Requests) -> Iterator[Chart]:
-    count = int(np.clip(2 * len(requests), 20, _WINDOWS))
-    edges = np.linspace(0, max(float(requests.done_s.max()), 1e-6), count + 1)
-    time, averaged = Axis("time (s)"), f"Averaged over windows of {format_ms(1000 * edges[1])}."
+def over_time(requests: Requests, time: TimeAxis) -> Iterator[Chart]:
+    count = int(np.clip(len(requests), 20, _WINDOWS))
+    edges = np.linspace(0, time.end_s, count + 1)
     rate = np.diff(requests.tokens_by(edges)) / np.diff(edges)
-    yield chart(
-        "Throughput",
-        time,
-        Axis("output tokens/s"),
+    yield time.strip(
+        "Output throughput",
+        Axis("tokens/s"),
         [_stepped("tokens/s", edges, rate, colour(0))],
-        f"{averaged} A reply's tokens are spread evenly over its decoding.",
+        f"Averaged over {format_ms(1000 * edges[1])}. A reply's tokens are spread evenly over its "
+        "decoding.",
     )
     traces = [_stepped("in flight", edges, requests.mean_in_flight(edges), colour(2))]
     if (unsent := requests.mean_unsent(edges)).max() >= 0.5:
         traces.append(_stepped("scheduled, not yet sent", edges, unsent, colour(1)))
-    yield chart("Requests in flight", time, Axis("requests"), traces, averaged)
+    yield time.strip("Requests in flight", Axis("requests"), traces)
 
 
-def timeline(requests: Requests) -> Chart:
+def timeline(requests: Requests, time: TimeAxis) -> Chart:
     rows, caption = _timeline_rows(requests)
     shown = requests[rows]
     first = np.where(np.isnan(shown.first_token_s), shown.done_s, shown.first_token_s)
@@ -80,8 +125,10 @@ def timeline(requests: Requests) -> Chart:
         if len(picked)
     ]
     order = Axis("request, in order of arrival", from_zero=False, downwards=True)
-    time = Axis("time (s)", from_zero=not rows[0])
-    return chart("Request timeline", time, order, traces, caption, wide=True)
+    drawn = chart("Request timeline", Axis("time (s)"), order, traces, caption, wide=True)
+    is_excerpt = len(rows) < len(requests) and rows[-1] - rows[0] < len(rows)
+    span = float(shown.scheduled_s.min()), float(shown.done_s.max())
+    return time.align(drawn, span if is_excerpt else None)
 
 
 def _timeline_rows(requests: Requests) -> tuple[Column, str]:
@@ -113,6 +160,33 @@ def ttft_against(
     return chart(title, axis, y, traces, _sample_caption(len(dots), len(ms), "slowest"))
 
 
+def ttft_by_turn(turns: Sequence[TurnStats]) -> Chart:
+    shown = turns[:_MOST_TURNS]
+    numbers = [each.turn + 1 for each in shown]
+    labels = [f"{each.requests:,} prompts, {each.mean_input_tokens:,.0f} tokens" for each in shown]
+    traces = [
+        series(
+            rank,
+            numbers,
+            [getattr(each.ttft_ms, rank) for each in shown],
+            "joined",
+            colour(index),
+            labels=labels,
+        )
+        for index, rank in enumerate(("p50", "p90"))
+    ]
+    first, last = shown[0], shown[-1]
+    caption = (
+        f"Prompts average {first.mean_input_tokens:,.0f} tokens in turn {first.turn + 1}, and "
+        f"{last.mean_input_tokens:,.0f} in turn {last.turn + 1}."
+    )
+    if len(shown) < len(turns):
+        caption += f" result.json has {len(turns) - len(shown):,} more turns."
+    drawn = chart("TTFT by turn", Axis("turn", from_zero=False), Axis("TTFT (ms)"), traces, caption)
+    drawn.figure["layout"]["xaxis"]["dtick"] = len(shown) // 12 + 1
+    return drawn
+
+
 def send_lag(requests: Requests) -> Chart:
     lag = requests.send_lag_ms
     dots = _downsample(lag, _DOTS)
@@ -123,7 +197,10 @@ def send_lag(requests: Requests) -> Chart:
 
 
 def _stepped(name: str, edges: Column, values: Column, paint: str) -> Trace:
-    return series(name, edges, np.round([*values, values[-1]], 4), "steps", paint)
+    """Draw steps with no fill, which would hide the shaded window."""
+    return series(name, edges, np.round([*values, values[-1]], 4), "steps", paint) | {
+        "fill": "none"
+    }
 
 
 def _downsample(values: Column, most: int) -> Column:

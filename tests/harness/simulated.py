@@ -7,6 +7,7 @@ from dataclasses import asdict, fields
 import numpy as np
 from msgspec import structs
 
+from harness.results.gaps import read_gap_stats
 from harness.results.metrics import measure
 from harness.results.stored_run import open_run
 from loadgen_harness.result import RequestRecord
@@ -43,18 +44,25 @@ def simulate(seed, count=400, *, qps=None, slots=8, slowdown=1.0, noise=0.2, mem
     return rows
 
 
-def write_run(folder, rows, scenario="Offline", **fields):
-    """Write a finished, valid run of these rows, unless `fields` say otherwise."""
+def write_run(folder, rows, scenario="Offline", chunks=None, **fields):
+    """Write a finished, valid run of these rows, unless `fields` say otherwise.
+
+    `chunks` gives the chunk gaps of a row.
+    """
     folder.mkdir(parents=True)
-    (folder / "requests.jsonl").write_text("".join(f"{json.dumps(asdict(r))}\n" for r in rows))
-    whole = vars(measure(rows, whole=True)) | {"status": "valid", "reasons": []}
+    lines = (asdict(row) | ({"chunk_gaps_ms": chunks(row)} if chunks else {}) for row in rows)
+    (folder / "requests.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    whole = vars(measure(rows, whole=True, window=fields.get("window")))
+    whole |= {"status": "valid", "reasons": []}
+    if chunks:
+        whole["itl_ms"], whole["chunk_gap_ms"] = read_gap_stats(folder)
     named = {"scenario": scenario, "model": "simulated", "backend": "none", "benchmark": "none"}
     result = structs.replace(open_run(folder).result, **whole | named | fields)
     write_json(result, folder / "result.json")
     return folder
 
 
-def write_sweep(folder, levels, status="valid"):
+def write_sweep(folder, levels, status="valid", **changes):
     """Write a sweep from the rows of each concurrency."""
     points = []
     for level, rows in levels.items():
@@ -66,5 +74,7 @@ def write_sweep(folder, levels, status="valid"):
         own["decode_tokens_per_s_per_user"] = 1000 / result.tpot_ms.mean
         points.append(Point(**shared | own))
     named = {"scenario": "Offline", "model": "simulated", "backend": "none", "benchmark": "none"}
-    write_json(Sweep(**named, status=status, work={}, points=points), folder / Sweep.FILE)
+    write_json(
+        Sweep(**named, status=status, work={}, points=points, **changes), folder / Sweep.FILE
+    )
     return folder

@@ -12,7 +12,7 @@ from harness.compare import intervals
 from harness.compare.ratios import speed_ratios
 from harness.results.stored_run import open_run
 from loadgen_harness.folder import read_series
-from loadgen_harness.result import ClientCost, LatencyStats
+from loadgen_harness.result import ClientCost, LatencyStats, Window
 from tests.harness.scripted import EOS, ScriptedBackend, echo, sample_of
 from tests.harness.simulated import simulate, write_run, write_sweep
 
@@ -159,6 +159,37 @@ def test_goodput_and_the_error_rate_are_gated(make, gate):
     assert gate(base, make("one", "Server", failing(1))).status == 0
     outcome = gate(base, make("six", "Server", failing(6)))
     assert (outcome.status, "6 of 200 failed, against 0 of 200" in outcome.out) == (1, True)
+
+
+def test_stalls_within_replies_fail_by_itl(make, gate):
+    def even(row):
+        return [row.tpot_ms] * (row.output_tokens - 1)
+
+    def stalling(row):
+        """Hold five tokens back, which leaves TPOT as it was."""
+        return [5 * row.tpot_ms, *[0] * 4, *even(row)[5:]]
+
+    base = make("base", "Server", roomy(0), chunks=even)
+    assert gate(base, make("equal", "Server", roomy(1), chunks=even)).status == 0
+    outcome = gate(base, make("stalling", "Server", roomy(1), chunks=stalling))
+    assert outcome.status == 1
+    assert re.findall(r"stalling: (\w+ p\d+)", outcome.out.partition("Not proven")[0]) == [
+        "ITL p99"
+    ]
+
+
+def test_a_bench_run_is_judged_in_its_window_and_at_its_percentile(make, gate):
+    def bench(name, rows, **changes):
+        limits = {"latency_limit_ms": 1000, "percentile": 97}
+        settings = {"load": "even", "limits": limits, "prefix_cache": True} | changes
+        return make(name, "Bench", rows, window=Window(start_s=3, end_s=9), settings=settings)
+
+    base = bench("base", roomy(0))
+    assert gate(base, bench("cold", with_slow(roomy(1), slice(0, 30, 2), 0.9))).status == 0
+    outcome = gate(base, bench("late", with_slow(roomy(1), slice(100, 110), 0.9)), over=10_000)
+    assert (outcome.status, "late: Latency p97 is 1." in outcome.out) == (1, True)
+    refused = gate(base, bench("uncached", roomy(1), prefix_cache=False))
+    assert (refused.status, "its --prefix-cache is off, not on" in refused.err) == (2, True)
 
 
 def test_other_work_is_refused_unless_it_is_allowed(make, gate, command):

@@ -7,16 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec import structs
 
-from backends import Chunk, DraftCounts, RequestError
+from backends import Chunk, DraftCounts, RequestError, Usage
 from harness.cli import commands
 from harness.report import charts, timing, writing
 from harness.report.page import Cell, ReportPage, Table
 from harness.results.metrics import Limits, goodput
 from harness.results.stored_run import Requests, open_run
-from loadgen_harness.result import RequestRecord
+from loadgen_harness.result import Energy, RequestRecord
+from loadgen_harness.stored import write_json
+from loadgen_harness.telemetry import TELEMETRY, EnergySeries, ServerSeries, Telemetry
 from tests.harness.browser import PHONE, browser, visit  # noqa: F401
-from tests.harness.scripted import EOS, ScriptedBackend, echo, sample_of
+from tests.harness.scripted import EOS, ScriptedBackend, echo, pause, sample_of
 from tests.harness.simulated import simulate, write_run
 
 # ruff: noqa: F811
@@ -27,11 +30,13 @@ PUBLISHED = Path(__file__).parents[3] / "shared/submissions/nvidia-llama3.1-405b
 TIMING_CHARTS = [
     "TTFT distribution",
     "TPOT distribution",
+    "ITL distribution",
+    "Chunk gap distribution",
     "TTFT against prompt length",
     "TTFT over time",
-    "Throughput",
-    "Requests in flight",
     "Request timeline",
+    "Output throughput",
+    "Requests in flight",
 ]
 
 
@@ -45,6 +50,22 @@ async def speculating(request):
 async def straying(request):
     yield Chunk(token_ids=echo(request)[:1])
     yield Chunk(token_ids=[399, EOS], finish_reason="stop")
+
+
+async def cached(request):
+    await pause(0.01)
+    yield Chunk(token_ids=[11])
+    await pause(0.002)
+    usage = Usage(input_tokens=len(request.input_ids), output_tokens=4, cached_tokens=2)
+    yield Chunk(token_ids=[12, 13, 14], finish_reason="length", usage=usage)
+
+
+def chat_model(benchmark_file, root):
+    model = shutil.copytree(benchmark_file.with_name("model"), root / "chat")
+    config = json.loads((path := model / "tokenizer_config.json").read_text())
+    template = "{% for m in messages %}<user> {{ m.content }} {% endfor %}"
+    path.write_text(json.dumps(config | {"chat_template": template}))
+    return model
 
 
 async def refusing(request):
@@ -74,6 +95,24 @@ def runs(benchmark_file, tmp_path_factory):
             patch.setattr(commands, "make_backend", lambda *_, s=script: ScriptedBackend(script=s))
             argv = ["run", f"--benchmark={benchmark_file}", f"--output-dir={name}", *flags.split()]
             assert commands.execute(argv) == (name in ("short", "failed"))
+        patch.setattr(commands, "make_backend", lambda *_: ScriptedBackend(script=cached))
+        turns = [{"role": role, "content": "w10 w11 w12 w13"} for role in ["user", "assistant"] * 2]
+        (root / "chat.jsonl").write_text(json.dumps({"messages": turns}))
+        flags = (
+            "--dataset chat.jsonl --osl 4 --concurrency 2 --warmup 0.1 --requests 10 --title Chat"
+        )
+        flags += " --latency-limit-ms 60000 --limit-percentile 97 --accelerators 2"
+        assert (
+            commands.execute(
+                [
+                    "bench",
+                    f"--model={chat_model(benchmark_file, root)}",
+                    "--output-dir=bench",
+                    *flags.split(),
+                ]
+            )
+            == 0
+        )
     return root
 
 
@@ -108,6 +147,55 @@ def test_a_performance_page_draws_the_runs_figures_and_fits_a_phone(runs, visit)
         assert line["x"] == [limit, limit]
     assert drawn(page, "Acceptance by draft position")["accepted"]["x"] == [50, 0]
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE
+
+
+def test_a_bench_page_shows_its_window_and_the_servers_metrics(copy_of, command, visit):
+    result = open_run(folder := copy_of("bench")).result
+    energy = Energy(source="dcgm", joules=60, watts=300, joules_per_token=0.25)
+    added = {"energy": energy, "date": "2026-03-01T12:30:00+01:00"}
+    write_json(structs.replace(result, **added), folder / "result.json")
+    times = [-0.1, 0.0, 0.1]
+    metrics = {"running": [0, 2, None], "kv_usage": [0, 0.5, 0.25], "preemptions": [0, 0, 0]}
+    metrics |= {"cached_tokens": [0, 0, 30], "queried_tokens": [0, 0, 40]}
+    fleet = [ServerSeries(url=url, time_s=times, metrics=metrics) for url in "ab"]
+    meter = EnergySeries(meter="a", devices=["0"], time_s=times, joules=[0, 10, 40])
+    write_json(Telemetry(servers=fleet, energy_source="dcgm", energy=[meter]), folder / TELEMETRY)
+    assert command("report", folder).status == 0
+    page = visit(folder / "report.html")
+
+    assert page.inner_text("h1") == "Chat VALID"
+    assert not re.search(
+        r"(?i)benchmark|loadgen(?!-harness)|deviation|mlperf",
+        text_of(folder).replace(str(folder.parents[1]), ""),
+    )
+    cache, window = result.prefix_cache, result.window
+    for words in (
+        "Date 2026-03-01 11:30 UTC",
+        "Latency p97",
+        f"hit rate {cache.hit_rate:.1%} ideal {cache.ideal_hit_rate:.1%}",
+        "Joules per output token 0.25 300 W",
+        f"Per accelerator (2) {result.per_accelerator.tokens_per_s:,.2f}",
+    ):
+        assert words in text_of(folder)
+    assert window.requests < result.request_counts.completed
+    for title, unit, each in (
+        ("TTFT", "requests", 1),
+        ("ITL", "tokens", 3),
+        ("Chunk gap", "gaps", 1),
+    ):
+        assert sum(drawn(page, f"{title} distribution")[unit]["y"]) == each * window.requests
+    assert drawn(page, "TTFT by turn")["p50"]["x"] == [1, 2]
+    assert drawn(page, "Server: requests")["running"]["y"] == [0, 4, None]
+    assert drawn(page, "Server: KV cache")["used"]["y"] == [0, 50, 25]
+    assert drawn(page, "Server: prefix cache")["hits"]["y"] == [None, None, 75, 75]
+    assert drawn(page, "Power")["power"]["y"] == [100, 100, 300, 300]
+    stack = page.locator("section", has_text="The shaded window").locator(".chart")
+    assert stack.count() == 7  # No chart of preemptions, of which there were none.
+    shades = [each.bounding_box() for each in stack.locator(".layer-below .shapelayer path").all()]
+    places = [(box["x"], box["width"]) for box in shades]
+    assert places == [pytest.approx(places[0], abs=0.5)] * 7
+    shade = stack.first.evaluate("chart => chart.layout.shapes[0]")
+    assert (shade["x0"], shade["x1"]) == (window.start_s, window.end_s)
 
 
 def test_prompts_and_names_stay_text_and_wrong_answers_can_be_browsed(runs, visit):
@@ -237,6 +325,7 @@ def test_folders_of_the_first_version_report_and_compare(command, runs, tmp_path
         ("result.json", "{", "[", "result.json: is damaged"),
         ("requests.jsonl", '"sample": ', '"sample": "a", "x": ', "requests.jsonl:1: is damaged"),
         ("requests.jsonl", '"done_s": ', '"done_s": NaN, "x": ', "requests.jsonl:1: is damaged"),
+        ("requests.jsonl", '"chunk_gaps_ms": ', '"chunk_gaps_ms": 1, "x": ', ":1: is damaged"),
         ("scores.json", '"totals"', '"sums"', "scores.json: is damaged"),
     ],
 )
@@ -293,7 +382,7 @@ def test_goodput_is_the_requests_within_both_limits_up_to_the_last_reply(command
     for name, rate in (("high", 2.0), ("low", 0.9)):  # LoadGen's rate plays no part.
         folder = write_run(tmp_path / name, rows, "Server", settings=settings, requests_per_s=rate)
         command("report", folder)
-        assert "Goodput, requests/s 0.70 7 within both limits" in text_of(folder)
+        assert "Goodput, requests/s 0.70 70.0% within the limits" in text_of(folder)
         assert "3 of 10 requests (30%) are over the limit" in text_of(folder)
 
 
@@ -328,7 +417,9 @@ def test_a_long_runs_page_is_no_larger_and_keeps_its_outlier(command, tmp_path):
         pages.append((folder / "report.html").read_text())
     assert len(pages[1]) < len(pages[0]) + 30_000 < 4_000_000
     assert pages[1].count('"sample 7001"') >= 2 + 3 * 2  # Two scatter plots and the timeline.
-    drawn_rows = {y for y in timing.timeline(Requests.of(rows)).figure["data"][0]["y"] if y}
+    requests = Requests.of(rows)
+    timeline = timing.timeline(requests, timing.TimeAxis.of(requests))
+    drawn_rows = {y for y in timeline.figure["data"][0]["y"] if y}
     assert drawn_rows == set(range(6882, 7122))
 
 

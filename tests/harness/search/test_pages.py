@@ -8,7 +8,8 @@ import pytest
 
 from harness.report.series_page import series_text
 from harness.report.writing import report_after_run, write_report
-from loadgen_harness.result import LatencyStats
+from loadgen_harness.findings import Finding
+from loadgen_harness.result import Goodput, LatencyStats, PerAccelerator
 from loadgen_harness.series import Peak, Point, Probe, SingleRequest, Sweep
 from loadgen_harness.stored import write_json
 from tests.harness.browser import browser, visit  # noqa: F401
@@ -52,6 +53,36 @@ def test_a_page_draws_what_was_measured(visit, tmp_path, record, charts, words):
     assert page.locator("figure").count() == charts
     assert MODEL in page.inner_text("header")
     assert words in page.inner_text("main")
+
+
+def test_the_pareto_curve_has_its_limits_goodput_and_a_scale_per_accelerator(visit, tmp_path):  # noqa: F811
+    def point(level, share, **values):
+        rates = {"total_tokens_per_s": 0, "requests_per_s": 0, "goodput_per_s": 0}
+        each = PerAccelerator(accelerators=4, tokens_per_s=25 * level, **rates)
+        speeds = SPEEDS | {"tokens_per_s": 100 * level, "per_accelerator": each}
+        goodput = Goodput(requests_per_s=level * share, share=share)
+        return made(
+            Point, folder="a", concurrency=level, goodput=goodput, **speeds, **TIMES, **values
+        )
+
+    over = [Finding("over_limit", "p99 TTFT is over")]
+    points = [point(n, 1, status="valid") for n in (1, 2)]
+    points.append(point(4, 0.25, status="invalid", reasons=over))
+    limits = {"ttft_limit_ms": 500, "tpot_limit_ms": 25, "percentile": 90}
+    sweep = Sweep(**WHAT_RAN, scenario="Offline", points=points, limits=limits, title="Mine")
+    write_json(sweep, tmp_path / sweep.FILE)
+    page = visit(write_report(tmp_path))
+
+    assert page.inner_text("h1").startswith("Mine")
+    assert "Highest load within limits concurrency 2" in " ".join(page.inner_text(".tiles").split())
+    assert {"TTFT p90", "Goodput, requests/s"} <= set(page.locator("th").all_inner_texts())
+    data, layout = page.locator(".chart").first.evaluate("chart => [chart.data, chart.layout]")
+    traces = {trace.get("name"): trace for trace in data}
+    assert traces["end to end"]["text"] == ["1", "2", "4 (25%)"]
+    assert traces["over a limit"]["y"] == [400]
+    assert traces["TPOT limit 25.0 ms, for decode only"]["x"] == [40, 40]
+    assert layout["yaxis"]["range"][1] == 4 * layout["yaxis2"]["range"][1]
+    assert page.locator(".y2title").text_content() == "output tokens/s per accelerator"
 
 
 def test_a_probe_that_is_over_with_a_p99_under_the_limit_is_explained(tmp_path):
