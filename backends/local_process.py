@@ -115,6 +115,7 @@ def _sampling_params(request: Request) -> SamplingParams:
         temperature=request.temperature,
         top_k=request.top_k,
         top_p=request.top_p,
+        presence_penalty=request.presence_penalty,
         seed=request.seed,
         stop_token_ids=request.stop_token_ids,
         ignore_eos=request.ignore_eos,

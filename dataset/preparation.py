@@ -1,10 +1,11 @@
 """Tokenize rows into samples, and check their lengths before any request is sent."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Literal, TypeVar, cast, get_args
 
 from dataset.samples import Sample, sample_of
 from dataset.synthetic import SyntheticWriter
@@ -21,11 +22,12 @@ from dataset.tokenize.tokenizer import (
     with_template_kwargs,
 )
 from dataset.tokenize.truncation import truncate
-from dataset.types import DatasetError, Message, Prompt, Row, SyntheticPrompt
+from dataset.types import DatasetError, ExplicitPrompt, Message, Prompt, Row, SyntheticPrompt
 
 Overlong = Literal["refuse", "truncate", "skip"]
 OVERLONG_POLICIES: tuple[Overlong, ...] = get_args(Overlong)
 
+_P = TypeVar("_P", bound=ExplicitPrompt)
 _Encoded = tuple[tuple[int, ...], list[Message] | None]
 
 
@@ -39,6 +41,8 @@ class Prepared:
     context_needed: int = 0
     """The shortest context that holds every sample, its new tokens and the reserved slots."""
     unused_template_kwargs: Sequence[str] = ()
+    ignores_tools: bool = False
+    """Whether rows have tools, and the chat template has no place for them."""
 
 
 def build_samples(
@@ -94,7 +98,9 @@ def build_samples(
         for name in template_kwargs or ()
         if not is_templated or (tokenizer is not None and not template_uses(tokenizer, name))
     ]
-    return Prepared(samples, skipped, truncated, context_needed, unused)
+    has_tools = any(sample.tools and sample.messages for sample in samples)
+    ignores_tools = has_tools and tokenizer is not None and not template_uses(tokenizer, "tools")
+    return Prepared(samples, skipped, truncated, context_needed, unused, ignores_tools)
 
 
 def with_models_context(budget: LengthBudget, tokenizer: "Tokenizer | None") -> LengthBudget:
@@ -104,6 +110,21 @@ def with_models_context(budget: LengthBudget, tokenizer: "Tokenizer | None") -> 
     most = model_context_length(tokenizer)
     is_credible = most is not None and (budget.context_length or 0) <= most
     return replace(budget, model_context_length=most) if is_credible else budget
+
+
+def for_template(messages: list[Message]) -> list[Message]:
+    """Parse the arguments of tool calls, as servers do before they apply the template."""
+    return [_with_parsed_arguments(each) if "tool_calls" in each else each for each in messages]
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = json.loads(call["function"]["arguments"])
+            calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+        return {**message, "tool_calls": calls}
+    return message
 
 
 class RowEncoder:
@@ -117,7 +138,7 @@ class RowEncoder:
             return prompt.tokens
         if isinstance(prompt, tuple):
             return len(prompt)
-        tokenizer = self._require_tokenizer("to count tokens")
+        prompt, tokenizer = self._with_tools(row, prompt, "to count tokens")
         return count_tokens(prompt, tokenizer, chat_template=row.chat_template)
 
     def encode(self, row: Row, limit: int) -> _Encoded | None:
@@ -137,7 +158,7 @@ class RowEncoder:
         messages = as_messages(prompt) if row.chat_template or isinstance(prompt, list) else None
         if tokenizer is None and messages:
             return (), messages
-        tokenizer = self._require_tokenizer("to send text without the chat template")
+        prompt, tokenizer = self._with_tools(row, prompt, "to send text without the chat template")
         fitting = encode_within(prompt, tokenizer, limit, chat_template=row.chat_template)
         return None if fitting is None else (fitting, messages)
 
@@ -146,13 +167,24 @@ class RowEncoder:
         if isinstance(row.prompt, SyntheticPrompt):
             prompt = replace(row.prompt, tokens=limit)
         else:
-            tokenizer = self._require_tokenizer("to shorten this prompt")
-            prompt = truncate(row.prompt, tokenizer, limit, row.closing, row.chat_template)
+            whole, tokenizer = self._with_tools(row, row.prompt, "to shorten this prompt")
+            prompt = truncate(whole, tokenizer, limit, row.closing, row.chat_template)
+            if isinstance(prompt, list) and isinstance(row.prompt, list):  # Only texts were cut.
+                pairs = zip(row.prompt, prompt, strict=True)
+                prompt = [{**old, "content": new["content"]} for old, new in pairs]
         return replace(row, prompt=prompt)
 
     @cached_property
     def synthetic_writer(self) -> SyntheticWriter:
         return SyntheticWriter(self._require_tokenizer("to make a prompt of a given length"))
+
+    def _with_tools(self, row: Row, prompt: _P, purpose: str) -> tuple[_P, Tokenizer]:
+        """Return the prompt to template, and a tokenizer whose template gets the row's tools."""
+        tokenizer = self._require_tokenizer(purpose)
+        if not row.tools or isinstance(prompt, tuple):
+            return prompt, tokenizer
+        parsed = cast(_P, for_template(prompt)) if isinstance(prompt, list) else prompt
+        return parsed, with_template_kwargs(tokenizer, {"tools": row.tools})
 
     def _require_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:

@@ -29,6 +29,8 @@ class Sample:
     """Whatever else scoring needs, as JSON values."""
     messages: list[Message] | None = field(default=None, compare=False)
     """The conversation that the ids were made of. With no tokenizer there are no ids."""
+    tools: list[dict[str, Any]] | None = field(default=None, hash=False)
+    """The tools that the conversation offers. The ids include them."""
     max_new_tokens: int | None = None
     """The row's own output limit. None means the run's."""
     ignore_eos: bool = False
@@ -46,6 +48,7 @@ def sample_of(
         task=row.task,
         extra=row.extra,
         messages=messages,
+        tools=row.tools,
         max_new_tokens=max_new_tokens,
         ignore_eos=row.ignore_eos,
     )
@@ -72,6 +75,7 @@ def _as_json(sample: Sample, with_messages: bool) -> str:
     prompt = {"input_ids": sample.input_ids} if sample.input_ids else {"messages": sample.messages}
     optional = {
         "messages": with_messages and sample.messages,
+        "tools": sample.tools,
         "key_phrase": sample.key_phrase,
         "subset": sample.subset,
         "task": sample.task,

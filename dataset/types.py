@@ -35,6 +35,8 @@ class Row:
     prompt: Prompt
     chat_template: bool = True
     """False for text that is sent without the chat template."""
+    tools: list[dict[str, Any]] | None = None
+    """Tool definitions in OpenAI's form. Token ids are taken to include them."""
     closing: str = ""
     """The end of the text, such as an instruction, that truncation must keep."""
     text_of_ids: tuple[str, str] | None = None

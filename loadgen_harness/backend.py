@@ -34,6 +34,7 @@ class Request:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    presence_penalty: float = 0.0
     seed: int | None = None
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -110,6 +111,10 @@ class Chunk:
     """How long after the reply's last token this chunk came, if it has either kind of end."""
     has_tool_calls: bool = False
     """Whether the reply's text includes the names and arguments of tool calls."""
+    tool_calls: Sequence[Mapping[str, object]] = ()
+    """The whole calls in OpenAI's form, in the last chunk."""
+    tool_call_spans: Sequence[tuple[int, int]] = ()
+    """Where their names and arguments start and end in the reply's text, in the last chunk."""
     arrivals: Sequence[tuple[float, int]] = ()
     """If it merges chunks that came apart: each one's `received_at` and number of tokens."""
 

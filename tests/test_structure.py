@@ -4,12 +4,12 @@ import ast
 from collections import Counter
 from dataclasses import fields
 
-from harness.execution.fingerprint import NAMED
+from harness.execution.fingerprint import _NAMED_IF_SET, NAMED
 from loadgen_harness.imports import PACKAGES, ROOT
 
 NOT_IN_THE_FINGERPRINT = {
-    "Benchmark": {"description", "dataset", "scenarios"},
-    "Request": {"tools", "cache_salt", "session"},
+    "Benchmark": {"description", "dataset", "scenarios", "reference_client"},
+    "Request": {"cache_salt", "session"},
 }
 
 
@@ -32,5 +32,5 @@ def test_a_public_class_name_is_defined_once():
 def test_someone_has_decided_whether_each_field_changes_the_work():
     """List a new field above. If it changes the work, also give it an optional `_Field`."""
     for kind, names in NAMED.items():
-        others = {each.name for each in fields(kind)} - set(names)
+        others = {each.name for each in fields(kind)} - {*names, *_NAMED_IF_SET.get(kind, ())}
         assert others == NOT_IN_THE_FINGERPRINT.get(kind.__name__, set()), kind

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.json import Decoder
 
+from backends.http.tool_calls import ToolCallJoiner
 from loadgen_harness.backend import DraftCounts, RequestError, Usage
 
 _LONGEST_CAUSE = 400
@@ -25,9 +26,9 @@ class ParsedReply:
 
     __slots__ = (
         "by_position",
+        "calls",
         "decode_steps",
         "finish_reason",
-        "has_tool_calls",
         "ids",
         "in_thought",
         "pieces_taken",
@@ -35,6 +36,7 @@ class ParsedReply:
         "running_count",
         "running_usage",
         "text",
+        "text_taken",
         "usage",
     )
 
@@ -50,7 +52,9 @@ class ParsedReply:
         """The last counts before the finish reason, and the number of pieces that they cover."""
         self.running_count = 0
         """The output tokens in `running_usage`."""
-        self.has_tool_calls = False
+        self.text_taken = 0
+        """The number of characters that have left `text`."""
+        self.calls: ToolCallJoiner | None = None
         self.in_thought = False
         """Whether Gemini has yet to close its <thought> tag."""
         self.decode_steps: Callable[[int], int] | None = None
@@ -107,6 +111,8 @@ class _Function(Struct, gc=False):
 
 
 class _ToolCall(Struct, gc=False):
+    index: int | None = None
+    id: Any = None
     function: _Function | None = None
     custom: _Function | None = None
 
@@ -228,6 +234,7 @@ class _LlamaCppEvent(Struct, gc=False):
 class _OllamaMessage(Struct, gc=False):
     content: str = ""
     thinking: str = ""
+    tool_calls: list[_ToolCall] | None = None
 
 
 class _OllamaEvent(Struct, gc=False):
@@ -314,15 +321,20 @@ def _read_gemini(content: str, extra: object, reply: ParsedReply) -> None:
 
 def _read_other_output(delta: _Delta, reply: ParsedReply) -> None:
     """Add a refusal, a transcript and tool calls to the text: the model generated them too."""
-    texts = [delta.refusal, (delta.audio or _Audio()).transcript]
-    calls = [call.function or call.custom or _Function() for call in delta.tool_calls or ()]
-    for call in filter(None, [*calls, delta.function_call]):
-        given = call.arguments or call.input or ""
-        text = (call.name or "") + (given if isinstance(given, str) else json.dumps(given))
-        # The first fragment is a token even if it holds only the call's id.
-        texts.append(text if text or reply.has_tool_calls else " ")
-        reply.has_tool_calls = True
-    reply.text += filter(None, texts)
+    reply.text += filter(None, [delta.refusal, (delta.audio or _Audio()).transcript])
+    older = [_ToolCall(function=delta.function_call)] if delta.function_call else []
+    _read_calls(delta.tool_calls or older, reply)
+
+
+def _read_calls(calls: list[_ToolCall], reply: ParsedReply) -> None:
+    for call in calls:
+        function = call.function or call.custom or _Function()
+        given = (function.input or "") if function.arguments is None else function.arguments
+        arguments = given if isinstance(given, str) else json.dumps(given)
+        at = reply.text_taken + sum(map(len, reply.text))
+        reply.calls = reply.calls or ToolCallJoiner()
+        if text := reply.calls.add(call.index, call.id, function.name or "", arguments, at):
+            reply.text.append(text)
 
 
 def _as_usage(usage: _Usage | None) -> Usage | None:
@@ -395,6 +407,8 @@ def read_ollama(data: bytes, reply: ParsedReply) -> None:
         reply.text.append(text)
     if thought := (event.message or event).thinking:
         reply.reasoning.append(thought)
+    if event.message and event.message.tool_calls:
+        _read_calls(event.message.tool_calls, reply)
     if event.done_reason:
         reply.finish_reason = event.done_reason
         reply.usage = Usage(input_tokens=event.prompt_eval_count, output_tokens=event.eval_count)

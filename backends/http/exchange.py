@@ -243,8 +243,11 @@ class Exchange:
             received_at=at,
             provisional_end=self._provisional_end,
             delay_s=now - at,
-            has_tool_calls=reply.has_tool_calls,
+            has_tool_calls=reply.calls is not None,
+            tool_calls=reply.calls.joined() if reply.calls and finish_reason else (),
+            tool_call_spans=reply.calls.spans if reply.calls and finish_reason else (),
         )
+        reply.text_taken += len(chunk.text)
         self._ids_posted += len(reply.ids)
         self._bytes_held = 0
         reply.pieces_taken += reply.pieces()

@@ -67,47 +67,69 @@ def subset_of(name: str) -> str | None:
     return subset if subset in SUBSETS else None
 
 
-def read_bfcl(path: Path) -> Iterator[Row]:
-    """Yield a file's questions, with the answers from possible_answer/ beside it.
-
-    A row's functions are in `extra["function"]`; `as_tools` gives the form in which they are sent.
-    """
-    answers_path = path.parent / "possible_answer" / path.name
-    answers = None
-    for line, record in read_records(path):
-        columns = RecordColumns(record, path, line)
-        subset = subset_of(str(record.get("id"))) or columns.fail(
-            f"the id {record.get('id')!r:.60} is not from one of BFCL's single-turn sets, "
-            f"which are {', '.join(SUBSETS)}"
-        )
-        try:
-            # Through JSON, so that numbers lose the spelling that the reader keeps with them.
-            row = msgspec.convert(json.loads(json.dumps(record, default=str)), _Question)
-            as_tools(row.function)
-        except (msgspec.ValidationError, AttributeError, KeyError, TypeError) as error:
-            columns.fail(f"is not a question as BFCL writes them ({error!r}); copy the file again")
-        answer = []
-        if CATEGORY_OF.get(subset) not in ("irrelevance", None):
-            answers = _read_answers(answers_path) if answers is None else answers
-            answer = answers.get(row.id) or columns.fail(
-                f"{answers_path} has no `ground_truth` for {row.id}; take both from one release"
-            )
-        messages = (message for turn in row.question for message in turn)
-        yield Row(
-            prompt=[{"role": each.role, "content": each.content or ""} for each in messages],
-            reference=json.dumps(answer),
-            subset=subset,
-            task=TASK,
-            extra={"id": row.id, "function": row.function},
-            path=path,
-            line=line,
-        )
+def is_bfcl_folder(path: Path) -> bool:
+    return path.is_dir() and any(path.glob("BFCL_v4_*.json"))
 
 
-def _read_answers(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise DatasetError(f"{path}: is missing; copy BFCL's possible_answer/ beside its questions")
+def answers_path(questions: Path) -> Path:
+    return questions.parent / "possible_answer" / questions.name
+
+
+def read_answers(questions: Path) -> dict[str, Any] | None:
+    """Read a file's answers by id, or return None if it has no possible_answer/ beside it."""
+    if not (path := answers_path(questions)).is_file():
+        return None
     return {str(record.get("id")): record.get("ground_truth") for _, record in read_records(path)}
+
+
+def bfcl_row(columns: RecordColumns, answers: dict[str, Any] | None) -> Row:
+    """Make a question's row. Its reference is None if it needs an answer and there are none."""
+    record = columns.record
+    subset = subset_of(str(record.get("id"))) or columns.fail(
+        f"the id {record.get('id')!r:.60} is not from one of BFCL's single-turn sets, "
+        f"which are {', '.join(SUBSETS)}"
+    )
+    # Through JSON, so that numbers lose the spelling that the reader keeps with them.
+    columns.check_encodable(text := json.dumps(record, ensure_ascii=False, default=str), "question")
+    try:
+        row = msgspec.convert(json.loads(text), _Question)
+        tools = as_tools(row.function)
+    except (msgspec.ValidationError, AttributeError, KeyError, TypeError) as error:
+        columns.fail(f"is not a question as BFCL writes them ({error!r}); copy the file again")
+    needs_answer = CATEGORY_OF.get(subset) not in ("irrelevance", None)
+    answer: list[Any] | None = None if needs_answer else []
+    if needs_answer and answers is not None:
+        answer = answers.get(row.id) or columns.fail(
+            f"{answers_path(columns.path)} has no `ground_truth` for {row.id}; "
+            "take both from one release"
+        )
+    if not (messages := [message for turn in row.question for message in turn]):
+        columns.fail("`question` has no message; copy the file again")
+    for role, column in (("prompt", "question"), ("tools", "function"), ("scoring data", "id")):
+        columns.use(role, column)
+    return Row(
+        prompt=[{"role": each.role, "content": each.content or ""} for each in messages],
+        tools=tools or None,
+        reference=None if answer is None else json.dumps(answer),
+        subset=subset,
+        task=TASK,
+        extra={"id": row.id, "function": row.function},
+        path=columns.path,
+        line=columns.line,
+    )
+
+
+def read_bfcl(path: Path) -> Iterator[Row]:
+    """Yield a file's questions, with the answers from possible_answer/ beside it."""
+    answers = read_answers(path)
+    for line, record in read_records(path):
+        row = bfcl_row(RecordColumns(record, path, line), answers)
+        if row.reference is None:
+            raise DatasetError(
+                f"{answers_path(path)}: is missing; copy BFCL's possible_answer/ beside its "
+                "questions"
+            )
+        yield row
 
 
 def read_mlperf_selection(folder: Path) -> Iterator[Row]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dataset import limits, names
+from dataset.columns import bfcl
 from dataset.columns.conversations import NoQuestion
 from dataset.columns.prompts import (
     batch_row,
@@ -30,6 +31,7 @@ from dataset.columns.tasks import (
     scoring_columns,
     usual_reference_columns,
 )
+from dataset.columns.tools import read_tools
 from dataset.columns.traces import block_size, trace_row
 from dataset.columns.usage import ColumnUsage
 from dataset.formats.reader import read_records
@@ -64,6 +66,16 @@ def iter_rows(
     """
     if limit is not None and limit < 1:
         raise DatasetError(f"the number of samples must be 1 or more, not {limit}")
+    if bfcl.is_bfcl_folder(path):
+        if prompt_column or reference_column or prompt_format or not chat_template:
+            raise DatasetError(
+                f"{path}: BFCL has its own columns and needs the chat template; leave out "
+                "--prompt-column and --reference-column, and use --benchmark qwen3.6-27b"
+            )
+        yield from islice(bfcl.read_mlperf_selection(path), limit)
+        if describe:
+            describe("MLPerf's selection from BFCL's single-turn sets")
+        return
     usage = ColumnUsage(is_prompt_chosen=bool(prompt_column))
     reader = RowReader(
         _listed(prompt_column), _listed(reference_column), prompt_format, chat_template, usage
@@ -110,6 +122,7 @@ class RowReader:
     _first: RecordColumns | None = None
     _has_reference_column: bool = False
     _is_ambiguous: bool = False
+    _answers: dict[Path, dict[str, Any] | None] = field(default_factory=dict)
     _notes: dict[tuple[Code, str], list[int]] = field(default_factory=dict)
 
     def rows(self, path: Path, *, whole: bool) -> Iterator[Row]:
@@ -173,6 +186,8 @@ class RowReader:
                 self.note(columns.line, note, "suspect_row")
 
     def row(self, columns: RecordColumns) -> Row:
+        if row := self._bfcl_row(columns):
+            return row
         column = self.prompt_column(columns)
         if column and unwrap_first_turn(columns, column):
             column = usual_prompt_column(columns)
@@ -185,13 +200,30 @@ class RowReader:
         subset = columns.text("subset") or columns.first_text(names.SUBSETS, "subset")
         phrases = read_key_phrases(columns)
         several = {"key_phrases": phrases} if len(phrases) > 1 else {}
+        is_templated = row.chat_template or not isinstance(row.prompt, str)
+        takes_tools = is_templated and not isinstance(row.prompt, SyntheticPrompt)
         return replace(
             row,
+            tools=read_tools(columns) if takes_tools else None,
             key_phrase=next(iter(phrases), None),
             subset=subset and subset.strip(),
             task=row.task or columns.first_text(["task"], "task"),
             extra=scoring_columns(columns) | dict(row.extra) | several,
         )
+
+    def _bfcl_row(self, columns: RecordColumns) -> Row | None:
+        """Read a question of BFCL's single-turn sets, unless the user has chosen the columns."""
+        if self.prompt_columns or self.reference_columns or not bfcl.is_bfcl(columns):
+            return None
+        if "function" not in columns.record or not bfcl.subset_of(columns.record["id"]):
+            return None
+        if columns.path not in self._answers:
+            self._answers[columns.path] = bfcl.read_answers(columns.path)
+        row = bfcl.bfcl_row(columns, self._answers[columns.path])
+        if row.reference is None:
+            missing = bfcl.answers_path(columns.path)
+            self.note(columns.line, f"cannot be scored without BFCL's answers in {missing}")
+        return row
 
     def _with_references(
         self, row: Row, columns: RecordColumns, column: str | None, prompt_column: str

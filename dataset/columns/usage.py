@@ -11,7 +11,7 @@ from dataset.formats.records import fold
 # fmt: off
 _SAMPLING = ("temperature", "top_p", "top_k")
 _REQUEST_FIELDS = (
-    "tools", "tool_choice", "functions", "function", "tool_definitions", "response_format",
+    "tool_choice", "functions", "function", "tool_definitions", "response_format",
     "json_schema", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "stop",
     "stop_sequences", "stop_token_ids", "n", "seed", "min_p", "min_tokens", "logit_bias",
     "logprobs", "frequency_penalty", "presence_penalty", "repetition_penalty", "reasoning_effort",
@@ -40,6 +40,7 @@ _ADVICE = {
     _FOR_OPTIONS: (*names.CHOICES, "endings"),
     _FOR_CONTEXT: (*names.CONTEXTS, "contexts", "passages", "documents", "retrieved_contexts"),
     _FOR_SYSTEM: names.SYSTEM,
+    "list them as objects in OpenAI's form, beside a prompt that is templated": ("tools",),
     _FOR_TURNS: (*names.HISTORIES, *_SESSIONS, "turns"),
     _FOR_PROMPT: _OTHER_PROMPTS,
     _FOR_REQUEST: _REQUEST_FIELDS,
@@ -119,7 +120,7 @@ class ColumnUsage:
 
 
 def _is_request_field(name: str) -> bool:
-    return name in (*_SAMPLING, *_REQUEST_FIELDS, *names.OUTPUT_LIMITS, "ignore_eos")
+    return name in (*_SAMPLING, *_REQUEST_FIELDS, *names.OUTPUT_LIMITS, "ignore_eos", "tools")
 
 
 def _listed(columns: list[str]) -> str:

@@ -63,23 +63,6 @@ def without(script: Script, dropped: Collection[int]) -> Script:
     return kept
 
 
-def read_tools(columns: RecordColumns, column: str = "tools") -> list[dict[str, Any]] | None:
-    """Read tool definitions, and wrap a bare function as OpenAI's chat API does."""
-    if not columns.filled([column]):
-        return None
-    tools = columns.nested(column)
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        return None  # The warning about unused columns names it.
-    columns.use("tools", column)
-    wrapped = [
-        {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
-        if "name" in tool
-        else tool
-        for tool in tools
-    ]
-    return wrapped or None
-
-
 @dataclass(slots=True)
 class Branch:
     """A session that another starts, in aiperf's `dag_jsonl`."""

@@ -5,8 +5,9 @@ from typing import Any
 
 from dataset.columns.conversations import read_messages
 from dataset.columns.record import RecordColumns
+from dataset.columns.tools import read_tools
 from dataset.types import Row
-from dataset.workloads.scripts import Script, ScriptTurn, read_tools
+from dataset.workloads.scripts import Script, ScriptTurn
 from dataset.workloads.times import read_seconds
 
 _MESSAGES = "gen_ai.input.messages"

@@ -16,6 +16,7 @@ from dataset.columns.conversations import (
 from dataset.columns.prompts import output_limit
 from dataset.columns.record import RecordColumns
 from dataset.columns.rows import RowReader
+from dataset.columns.tools import read_tools
 from dataset.columns.usage import ColumnUsage
 from dataset.formats.records import Record, fold
 from dataset.types import Message, Row, SyntheticPrompt
@@ -25,7 +26,6 @@ from dataset.workloads.scripts import (
     Script,
     ScriptTurn,
     append_turn,
-    read_tools,
     split_log,
     with_branches,
 )
@@ -150,7 +150,7 @@ class ScriptReader:
             self._rows.note(columns.line, EXTRA_DROPPED)
             columns.unwrap("extra", {})
         turn = ScriptTurn(
-            row=row, tools=read_tools(columns), think_s=read_pause(columns), at_s=at_s
+            row=row, tools=row.tools or read_tools(columns), think_s=read_pause(columns), at_s=at_s
         )
         columns.use("conversation", *_SESSIONS)
         columns.has_later_turns = False

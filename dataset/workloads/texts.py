@@ -1,16 +1,14 @@
 """Tokenize conversations of text, and keep every turn within the length budget."""
 
-import json
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 
 import numpy as np
 
-from dataset.preparation import RowEncoder, errors_located_at
+from dataset.preparation import RowEncoder, errors_located_at, for_template
 from dataset.tokenize.budget import LengthBudget, TooLong, too_long_message
 from dataset.tokenize.tokenizer import Tokenizer, as_messages, template_uses, with_template_kwargs
 from dataset.types import DatasetError, Message, Row, SyntheticPrompt
@@ -77,17 +75,6 @@ def _new_messages(row: Row) -> list[Message]:
             "later turns and --system-prompt need; give the prompt as plain text"
         )
     return as_messages(row.prompt)
-
-
-def _for_template(message: Message) -> Message:
-    """Parse the arguments of tool calls, as servers do before they apply the template."""
-    with suppress(KeyError, TypeError, ValueError, RecursionError):
-        calls = []
-        for call in message["tool_calls"]:
-            arguments = json.loads(call["function"]["arguments"])
-            calls.append({**call, "function": {**call["function"], "arguments": arguments}})
-        return {**message, "tool_calls": calls}
-    return message
 
 
 class TextConversations:
@@ -203,7 +190,7 @@ class TextConversations:
         if script[turn].follows is None and not isinstance(row.prompt, list):
             return row
         messages = self._messages(script, turn, replies, left_out)
-        return replace(row, prompt=[_for_template(m) if "tool_calls" in m else m for m in messages])
+        return replace(row, prompt=for_template(messages))
 
     def _limit(self, turn: ScriptTurn) -> int:
         return reply_budget(self._budget, turn.row.max_new_tokens).prompt_limit

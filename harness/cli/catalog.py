@@ -32,16 +32,22 @@ def run(args: argparse.Namespace) -> Exit:
         show(f"{title}\n\n{_columns(rows)}")
     else:
         listed = [("NAME", "ROUNDS", "SAMPLES", "TASK")] + [
-            (each.name, " ".join(each.rounds) or "-", f"{each.samples:,}", each.description)
-            for each in bundled_benchmarks()
-            if args.round is None or args.round in each.rounds or not each.official
+            (each.name, _rounds(each) or "-", f"{each.samples:,}", each.description)
+            for each in sorted(bundled_benchmarks(), key=lambda each: each.reference_client)
+            if args.round is None or args.round in each.rounds or not each.rounds
         ]
         show(f"{_columns(listed)}\n\n`loadgen-harness benchmarks NAME` shows one in full.")
     return Exit.VALID
 
 
+def _rounds(benchmark: Benchmark) -> str:
+    return " ".join(benchmark.rounds) or ("Endpoints" if benchmark.reference_client else "")
+
+
 def _of_the_data(benchmark: Benchmark) -> Iterator[tuple[str, str]]:
-    if benchmark.official:
+    if benchmark.reference_client:
+        yield "Rounds", f"{_rounds(benchmark)}; only MLPerf's Endpoints client makes official runs"
+    elif benchmark.official:
         shown = "shown for" if benchmark.round in benchmark.rounds else "not in"
         yield "Rounds", f"{' '.join(benchmark.rounds)} ({shown} {benchmark.round})"
     else:
@@ -70,8 +76,9 @@ def _of_the_data(benchmark: Benchmark) -> Iterator[tuple[str, str]]:
 
 
 def _work(benchmark: Benchmark) -> str:
+    unit = "conversations" if benchmark.agentic else "samples"
     return (
-        f"{benchmark.dataset}: {benchmark.samples:,} samples, up to "
+        f"{benchmark.dataset}: {benchmark.samples:,} {unit}, up to "
         f"{benchmark.max_input_tokens:,} tokens in and {benchmark.max_new_tokens:,} out"
     )
 
@@ -80,10 +87,17 @@ def _of_the_runs(benchmark: Benchmark) -> Iterator[tuple[str, str]]:
     sampling = benchmark.sampling
     drawn = f"temperature {sampling.temperature:g}, top-p {sampling.top_p:g}"
     ways = [f"{drawn}, top-k {sampling.top_k or 'off'}" if sampling.temperature else "greedy"]
+    if sampling.presence_penalty:
+        ways.append(f"presence penalty {sampling.presence_penalty:g}")
+    ways += [f"{name} {value}" for name, value in benchmark.chat_template_kwargs.items()]
     if sampling.min_new_tokens:
         ways.append(f"{sampling.min_new_tokens} new tokens or more")
     ways += [f"{name} ends after ids {list(ids)}" for name, ids in sampling.stop_sequences.items()]
     yield "Sampling", "; ".join(ways)
+    if agentic := benchmark.agentic:
+        salts, delays = ("with" if on else "without" for on in (agentic.salt, agentic.delays))
+        yield "Load", f"`bench` replays the conversations, {salts} salts and {delays} delays"
+        return
     yield "Duration", f"{benchmark.min_duration_s:g} s or more"
     for name, rules in benchmark.scenarios.items():
         yield name, "; ".join(_scenario(benchmark, rules)) or "no limits"

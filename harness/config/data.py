@@ -26,6 +26,11 @@ from loadgen_harness.findings import Finding
 from loadgen_harness.flags import LARGEST
 from loadgen_harness.spec import DataSpec
 
+IGNORES_TOOLS = (
+    "the tokenizer's chat template ignores `tools`, so the model is not told of them unless a "
+    "server applies another template; use a model that can call tools"
+)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Source:
@@ -89,6 +94,8 @@ class Data:
         )
         if prepared.unused_template_kwargs:
             warn(unused_kwargs_warning(prepared.unused_template_kwargs))
+        if prepared.ignores_tools:
+            warn(IGNORES_TOOLS)
         for done, places in (("skipped", prepared.skipped), ("truncated", prepared.truncated)):
             if places:
                 warn(
@@ -127,6 +134,12 @@ class Data:
 
 
 def resolve_data(spec: DataSpec, benchmark: Benchmark, *, for_loadgen: bool = True) -> Data:
+    if benchmark.agentic and not spec.input_len:
+        scored = " --mode accuracy scores its other data." if benchmark.accuracy.dataset else ""
+        raise SetupError(
+            f"{benchmark.name} replays conversations, which LoadGen cannot send. "
+            f"Use `loadgen-harness bench --benchmark {spec.benchmark}`.{scored}"
+        )
     if spec.output_len and spec.max_new_tokens:
         raise SetupError("--output-len is not allowed with --max-new-tokens. Keep one.")
     max_new_tokens = spec.output_len or spec.max_new_tokens or benchmark.max_new_tokens

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dataset import DatasetError, Row, Tokenizer, read_records, read_rows, resolve_dataset
+from dataset.columns.bfcl import is_bfcl_folder
 from dataset.columns.record import RecordColumns as Record
 from dataset.tokenize.tokenizer import check_ids_spell
 from loadgen_harness.benchmarks import Benchmark, Columns
@@ -25,6 +26,8 @@ def find_data_file(given: str | None, benchmark: Benchmark) -> Path:
             raise SetupError(f"{error}\n{_how_to_get(benchmark)}") from error
     if found := next(filter(Path.is_file, _places(given, Path(benchmark.dataset))), None):
         return found
+    if given and is_bfcl_folder(Path(given)):
+        return Path(given)
     where = given or f"the working folder or {_USUAL_FOLDER}/"
     raise SetupError(f"{benchmark.dataset} is not in {where}.\n{_how_to_get(benchmark)}")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from backends import BackendInfo
 from dataset import Prepared
-from harness.config.data import Data, name_or_folder
+from harness.config.data import IGNORES_TOOLS, Data, name_or_folder
 from harness.config.plan import RunPlan
 from harness.load.loadgen_settings import FEWEST_QUERIES
 from harness.results.engines import engines_in
@@ -118,8 +118,12 @@ def _of_the_work(plan: RunPlan, prepared: Prepared | None) -> Iterator[Finding]:
         if used != getattr(defined, name) and (plan.sampling.temperature or name == "temperature"):
             yield Finding("sampling", f"{name} is {used:g}, not {getattr(defined, name):g}")
     unused = prepared.unused_template_kwargs if prepared else ()
-    if names := [name for name in plan.data.template_kwargs if name not in unused]:
+    own, given = plan.benchmark.chat_template_kwargs, plan.data.template_kwargs
+    changed = [name for name in given if name not in own or given[name] != own[name]]
+    if names := [name for name in changed if name not in unused]:
         yield Finding("chat_template", f"the chat template is given {', '.join(names)}")
+    if prepared and prepared.ignores_tools:
+        yield Finding("chat_template", IGNORES_TOOLS)
     if plan.spec.ignore_eos:
         yield Finding("ignore_eos", "replies do not stop at the end-of-sequence token")
     if prepared and prepared.skipped:

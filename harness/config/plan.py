@@ -105,6 +105,8 @@ def resolve(spec: RunSpec, read: DataReader = resolve_data) -> RunPlan:
     serving = resolve_serving(spec)
     spec = _with_template_kwargs_of_the_body(spec)
     benchmark = load_benchmark(spec.benchmark, spec.round)
+    if own := benchmark.chat_template_kwargs:
+        spec = replace(spec, chat_template_kwargs={**own, **(spec.chat_template_kwargs or {})})
     user_conf = spec.user_conf or (Path(USER_CONF) if Path(USER_CONF).exists() else None)
     user_conf = None if user_conf == _NO_FILE else user_conf
     load, notes = _resolve_load(spec, benchmark, user_conf)

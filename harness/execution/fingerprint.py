@@ -47,6 +47,7 @@ NAMED: dict[type, tuple[str, ...]] = {
     ),
     benchmarks.Columns: ("input_ids", "prompt", "reference"),
     benchmarks.Sampling: ("temperature", "top_k", "top_p", "min_new_tokens", "stop_sequences"),
+    benchmarks.Agentic: ("salt", "delays"),
     benchmarks.Bounds: ("least", "most"),
     benchmarks.Accuracy: (
         "reference", "target_fraction", "length", "scorer", "dataset", "samples", "max_new_tokens",
@@ -56,6 +57,12 @@ NAMED: dict[type, tuple[str, ...]] = {
         "min_output_tokens", "max_output_tokens",
     ),
 }
+_NAMED_IF_SET: dict[type, tuple[str, ...]] = {
+    Request: ("tools", "presence_penalty"),
+    benchmarks.Benchmark: ("agentic", "chat_template_kwargs"),
+    benchmarks.Sampling: ("presence_penalty",),
+}
+"""Fields that the first release lacks. They count only where they are set."""
 _DATA = (
     "prompt_column", "reference_column", "samples", "skip_samples", "tokenizer",
     "max_input_tokens", "max_new_tokens", "overlong", "scorer",
@@ -203,7 +210,8 @@ def _bench_flags(bench: BenchPlan) -> dict[str, Any]:
 
 
 def _named(value: object) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in NAMED[type(value)]}
+    later = [name for name in _NAMED_IF_SET.get(type(value), ()) if getattr(value, name)]
+    return {name: getattr(value, name) for name in (*NAMED[type(value)], *later)}
 
 
 def _hash(workload: Workload) -> str:

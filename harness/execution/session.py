@@ -87,6 +87,11 @@ class Session:
     def _describe(self, workload: Workload) -> None:
         if has_ids := bool(workload.samples[0].input_ids):
             say(str(length_statistics(workload.samples)))
+        if workload.prompt_form != "messages" and any(each.tools for each in workload.samples):
+            warn(
+                "only a server's chat API parses tool calls, so these stay text, which a scorer "
+                "may not read. To score them, give the --url of a server such as `serve`"
+            )
         self.warn_of_unchecked_lengths(has_ids, workload.prepared.context_needed)
 
     def warn_of_unchecked_lengths(self, has_ids: bool, needed: int | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from backends import Chunk, DraftCounts, Request, RequestError, Usage
@@ -35,6 +35,8 @@ class StreamState:
     cause: Exception | None = None
     retry_after_s: float | None = None
     has_tool_calls: bool = False
+    tool_calls: Sequence[Mapping[str, object]] = ()
+    tool_call_spans: Sequence[tuple[int, int]] = ()
     provisional_end: ProvisionalEnd | None = None
     reported: "StreamState | None" = None
     """The reply as the load source got it, if that was before the end of its stream."""
@@ -55,6 +57,7 @@ class StreamState:
         self.provisional_end, self.delay_s = chunk.provisional_end, chunk.delay_s
         if chunk.finish_reason:
             self.has_tool_calls = chunk.has_tool_calls
+            self.tool_calls, self.tool_call_spans = chunk.tool_calls, chunk.tool_call_spans
             self.done_at, self.finish_reason = chunk.received_at or now, chunk.finish_reason
             self.usage, self.drafts = chunk.usage, chunk.drafts
 

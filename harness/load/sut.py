@@ -225,6 +225,10 @@ class Sut:
         self._log.add(record, chunks | (self._content(reply) if self._accuracy else {}))
 
     def _content(self, reply: StreamState) -> dict[str, object]:
-        text = self._client.reply_tokenizer.text_of(reply) if reply.token_ids else reply.text
+        text, calls = reply.text, {"tool_calls": reply.tool_calls} if reply.tool_calls else {}
+        for start, end in reversed(reply.tool_call_spans):
+            text = text[:start] + text[end:]
+        if reply.token_ids and not calls:
+            text = self._client.reply_tokenizer.text_of(reply)
         thought = {"reasoning": reply.reasoning} if reply.reasoning else {}
-        return {"text": text, **thought, "token_ids": reply.token_ids}
+        return {"text": text, **thought, **calls, "token_ids": reply.token_ids}

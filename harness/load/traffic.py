@@ -80,6 +80,7 @@ class ConversationTraffic(Traffic):
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,
+            presence_penalty=sampling.presence_penalty,
             seed=request_seed(self._seed, f"{row}/{turn}" if turn else row),
             ignore_eos=self._ignore_eos or prompt.ignore_eos,
         )

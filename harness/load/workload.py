@@ -35,6 +35,7 @@ class Workload:
             ids=all(sample.input_ids for sample in self.samples),
             messages=all(sample.messages for sample in self.samples),
             text=tokenizer is not None,
+            has_tools=any(sample.tools for sample in self.samples),
         )
         self._texts: Sequence[str] = ()
         if tokenizer is not None and self.prompt_form == "text":
@@ -46,12 +47,14 @@ class Workload:
         return Request(
             input_ids=sample.input_ids,
             messages=sample.messages if self.prompt_form == "messages" else None,
+            tools=sample.tools if self.prompt_form == "messages" else None,
             text=self._texts[index] if self._texts else None,
             max_new_tokens=self._max_new_tokens(sample),
             min_new_tokens=self._min_new_tokens,
             temperature=sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,
+            presence_penalty=sampling.presence_penalty,
             seed=request_seed(self._seed, index),
             ignore_eos=self._ignore_eos or sample.ignore_eos,
             stop_sequence=sampling.stop_sequences.get(sample.subset or "", ()),
@@ -66,8 +69,10 @@ def request_seed(seed: int, key: int | str) -> int:
     return int.from_bytes(digest) >> 1
 
 
-def choose_form(info: BackendInfo, **at_hand: bool) -> PromptForm:
+def choose_form(info: BackendInfo, *, has_tools: bool = False, **at_hand: bool) -> PromptForm:
     """Return the backend's best prompt form among those that the prompts have."""
+    if has_tools and at_hand["messages"] and "messages" in info.prompt_forms:
+        return "messages"  # Only the chat API parses tool calls.
     for form in info.prompt_forms:
         if at_hand[form]:
             return form

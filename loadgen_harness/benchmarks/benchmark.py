@@ -34,6 +34,8 @@ PositiveOrZero = Annotated[float, _Valid("a number, 0 or more", ge=0, lt=2.0**64
 Fraction = Annotated[float, _Valid("a number, above 0 and at most 1", gt=0, le=1)]
 Percent = Annotated[float, _Valid("a number, 0 or more and at most 100", ge=0, le=100)]
 Switch = Annotated[bool, _Valid("true or false")]
+Penalty = Annotated[float, _Valid("a number, from -2 to 2", ge=-2, le=2)]
+Scalar = Annotated[bool | int | float | str, _Valid("true, false, a number or text in quotes")]
 RawText = Annotated[str, _Valid("some text in quotes", pattern=r"\A(?=\s*\S)[^\0]*\Z")]
 Text = Annotated[RawText, "is stripped of outer whitespace"]
 
@@ -52,9 +54,20 @@ class Sampling:
     temperature: PositiveOrZero = 0.0
     top_k: CountOrZero = 0
     top_p: Fraction = 1.0
+    presence_penalty: Penalty = 0.0
     min_new_tokens: CountOrZero = 0
     stop_sequences: Mapping[str, tuple[CountOrZero, ...]] = field(default_factory=dict)
     """The token ids that end a reply, by subset."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Agentic:
+    """A replay of recorded conversations, which `samples` then counts."""
+
+    salt: Switch = True
+    """Whether the system prompt is marked with its pass and its conversation, to limit sharing."""
+    delays: Switch = True
+    """Whether each turn waits for its row's `delay_seconds`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -119,6 +132,8 @@ class Benchmark:
     """The MLPerf rounds that include it. Empty if it is not official."""
     round: str = LATEST_ROUND
     """The round whose rules apply. It is chosen on loading, and is not a key of the file."""
+    reference_client: Switch = False
+    """Whether it is a benchmark that MLPerf runs only with its Endpoints client."""
     edge: Switch = False
     model: Text
     eos_token_ids: tuple[CountOrZero, ...] = ()
@@ -134,6 +149,8 @@ class Benchmark:
     prompt_format: RawText | None = None
     """Text around the prompt, with `{column}` filled in from the row."""
     chat_template: Switch = True
+    chat_template_kwargs: Mapping[str, Scalar] = field(default_factory=dict)
+    agentic: Agentic | None = None
     max_input_tokens: Count
     max_new_tokens: Count
     min_duration_s: PositiveOrZero
@@ -146,11 +163,13 @@ class Benchmark:
 
     @property
     def official(self) -> bool:
-        return bool(self.rounds)
+        return bool(self.rounds) or self.reference_client
 
     @property
     def restricts_speculation(self) -> bool:
         """Whether speculative decoding is a deviation wherever a scenario does not allow it."""
+        if self.reference_client:  # Its rules allow the listed drafters at any depth.
+            return False
         return self.official or any(rules.speculation for rules in self.scenarios.values())
 
     @property
@@ -182,6 +201,7 @@ class Benchmark:
         return replace(
             self,
             dataset=self.accuracy.dataset or self.dataset,
+            agentic=None if self.accuracy.dataset else self.agentic,
             samples=self.accuracy.samples or self.samples,
             max_new_tokens=self.accuracy.max_new_tokens or self.max_new_tokens,
         )

@@ -42,7 +42,9 @@ def bundled_benchmarks(round: str | None = None) -> list[Benchmark]:
 
 
 def official_benchmarks(round: str) -> dict[str, Benchmark]:
-    return {each.name: each for each in bundled_benchmarks(round) if round in each.rounds}
+    """Return the round's benchmarks that LoadGen runs."""
+    found = (each for each in bundled_benchmarks(round) if round in each.rounds)
+    return {each.name: each for each in found if not each.reference_client}
 
 
 @cache
@@ -86,7 +88,8 @@ def _read(path: Path) -> dict[str, Any]:
         advice = suggest(extends, _bundled())
         raise InvalidKeyError("extends", f"must name a bundled benchmark; {advice}")
     # A variant of an official benchmark is not official, and the base's download is not its data.
-    own = {"name", "rounds", *(["dataset_source"] if "dataset" in values else [])}
+    own = {"name", "rounds", "reference_client"}
+    own |= {"dataset_source"} if "dataset" in values else set()
     base = {key: value for key, value in _read(_bundled()[name]).items() if key not in own}
     return _merged(base, values)
 

@@ -14,6 +14,7 @@ from loadgen_harness.benchmarks.benchmark import (
     SCENARIOS,
     TARGET_METRICS,
     Accuracy,
+    Agentic,
     Benchmark,
     Bounds,
     Columns,
@@ -57,6 +58,7 @@ _SCHEMA = _types(
     extends=Text,
     columns=_types(Columns),
     sampling=_types(Sampling),
+    agentic=_types(Agentic),
     scenarios=dict.fromkeys(SCENARIOS, _SCENARIO),
     accuracy=_types(Accuracy, length=dict.fromkeys(LENGTH_METRICS, _types(Bounds))),
     compliance={
@@ -101,7 +103,10 @@ def _convert(value: Any, hint: Any, key: str, trusted: bool) -> Any:
             name: _convert(item, types[name], prefix + name, trusted)
             for name, item in value.items()
         }
-    value = arguments[0](value) if trusted else _checked(value, arguments[0], arguments[1], key)
+    if not trusted:
+        value = _checked(value, arguments[0], arguments[1], key)
+    elif arguments[0] is float:
+        value = float(value)
     return value.strip() if isinstance(value, str) and hint != RawText else value
 
 
@@ -164,6 +169,7 @@ def build_benchmark(values: _Table, path: Path, round: str | None) -> Benchmark:
         "loadgen_key": _loadgen_key(values),
         "columns": Columns(**values.get("columns", {})),
         "sampling": _sampling(values.get("sampling", {})),
+        "agentic": Agentic(**values["agentic"]) if "agentic" in values else None,
         "scenarios": scenarios,
         "required_scenarios": _required_scenarios(values, defined, list(scenarios)),
         "accuracy": _accuracy(accuracy),

@@ -90,7 +90,8 @@ def test_what_each_round_has():
         "v6.0": set(),
         "v6.1": {"llama2-70b-99", "llama3.1-405b", "mixtral-8x7b"},
     }
-    assert [each.name for each in bundled_benchmarks() if each.official] == [*FIGURES]
+    official = [each for each in bundled_benchmarks() if each.official]
+    assert [each.name for each in official if not each.reference_client] == [*FIGURES]
 
 
 def test_the_default_round_is_the_newest_that_has_the_benchmark():
@@ -131,7 +132,7 @@ def test_where_speculation_is_allowed():
 
 
 def test_compliance_tests():
-    tests = {each.name: list(each.compliance) for each in bundled_benchmarks()}
+    tests = {each.name: list(each.compliance) for each in bundled_benchmarks() if not each.agentic}
     assert tests.pop("llama3.1-8b-edge") == []
     assert tests.pop("gpt-oss-120b") == ["TEST07", "TEST09"]
     assert all(names == ["TEST06"] for names in tests.values())

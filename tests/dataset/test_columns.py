@@ -96,7 +96,7 @@ def test_other_tools_layouts_as_jsonl_and_as_csv(read, warnings, record, prompt)
             for name, value in {
                 "context": "Rain.",
                 "input": "Rain.",
-                "tools": [{"type": "function"}],
+                "tools": "search",
                 "image": "a.png",
                 "response_format": {"type": "json_object"},
                 "temperature": 0,

@@ -63,7 +63,7 @@ def plain_sampling(request: Request) -> Json:
         "top_p": request.top_p,
         "min_p": 0.0,
         "repeat_penalty": 1.0,
-        "presence_penalty": 0.0,
+        "presence_penalty": request.presence_penalty,
         "frequency_penalty": 0.0,
     } | ({} if request.seed is None else {"seed": request.seed})
 

@@ -89,7 +89,8 @@ class OpenAi:
         if request.messages is not None:
             chat = {"messages": request.messages, "max_tokens": request.max_new_tokens}
             if request.tools:  # Servers refuse an empty list.
-                chat["tools"] = request.tools
+                # Some servers stall if the choice is left to their default.
+                chat |= {"tools": request.tools, "tool_choice": "auto"}
             if variables := self._options.chat_template_kwargs:
                 chat["chat_template_kwargs"] = dict(variables)
             return Route("/v1/chat/completions", body | chat)
@@ -103,6 +104,8 @@ class OpenAi:
         if request.temperature:
             fields |= {"top_p": request.top_p, "seed": request.seed}
             fields |= {"top_k": request.top_k} if request.top_k else {}
+        if request.presence_penalty:
+            fields["presence_penalty"] = request.presence_penalty
         return fields | ({"ignore_eos": True} if request.ignore_eos else {})
 
     async def flush(self, endpoint: Endpoint) -> None:
@@ -151,7 +154,7 @@ def engine_sampling(request: Request, *, no_top_k: int) -> Json:
         "top_k": request.top_k or no_top_k,
         "min_p": 0.0,
         "repetition_penalty": 1.0,
-        "presence_penalty": 0.0,
+        "presence_penalty": request.presence_penalty,
         "frequency_penalty": 0.0,
         "min_tokens": request.min_new_tokens,
         "ignore_eos": request.ignore_eos,
