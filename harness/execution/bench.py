@@ -21,7 +21,7 @@ from harness.load.loadgen_settings import MIN_REPLY_TOKENS
 from harness.load.shapes import OpenLoop, Replay, Users
 from harness.load.sut import Sut
 from harness.load.traffic import ConversationTraffic, SampleTraffic, Traffic
-from harness.load.warmup import warm_up
+from harness.load.warmup import warm_up, with_other_prompt
 from harness.load.workload import choose_form
 from harness.tasks import guarded, in_thread, run_interruptibly
 from loadgen_harness.config import write_config
@@ -136,15 +136,15 @@ async def _send(session: Session, run: BenchRun) -> None:
     backend, client = session.backend, session.client
     run.refused_fields = client.refused_fields
     run.source = source = make_source(run)
-    # It has no salt, so it leaves nothing in the prefix cache for the run to find.
-    await warm_up(client, source.traffic.request(0, 0, {}).request)
+    first = source.traffic.request(0, 0, {}).request
+    await warm_up(client, with_other_prompt(first) if source.prefix_cache else first)
     length = source.length
     if not run.quiet:
         most = min(length.conversations, source.most_conversations())
         parts = [counted(int(most), "conversation")] if most < math.inf else []
         parts += [f"{length.duration_s:g} s"] if length.duration_s < math.inf else []
-        first = f", after {length.start_s:g} s that are not measured" if length.start_s else ""
-        say(f"Bench, {run.bench.load}: {' or '.join(parts)}{first}")
+        after = f", after {length.start_s:g} s that are not measured" if length.start_s else ""
+        say(f"Bench, {run.bench.load}: {' or '.join(parts)}{after}")
     try:
         async with source.prepared(), record_telemetry(run.bench.spec, backend) as run.telemetry:
             with short_collections(), run.log as log:

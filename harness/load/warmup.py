@@ -47,6 +47,17 @@ async def warm_up(client: Client, request: Request) -> None:
         warn(f"the warm-up request failed: {reply.error}")
 
 
+def with_other_prompt(request: Request) -> Request:
+    """Return a request that leaves nothing for a run to hit, even in a cache without salts."""
+    return replace(
+        request,
+        input_ids=request.input_ids[::-1],
+        text=request.text and request.text[::-1],
+        messages=request.messages and [{"role": "user", "content": "Count to twenty."}],
+        tools=None,
+    )
+
+
 async def run_unsaved(
     client: Client,
     workload: Workload,

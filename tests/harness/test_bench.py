@@ -152,6 +152,7 @@ def test_each_pass_has_a_salt_and_the_ideal_cache_respects_it(bench):
     on = bench("--requests 4", backend, rows)
 
     assert sorted(Counter(each.cache_salt for each in backend.requests).values()) == [1, 5, 5]
+    assert backend.requests[0].input_ids[0] != backend.requests[1].input_ids[0]  # The warm-up.
     assert all(row["cached_tokens"] == row["ideal_cached_tokens"] for row in on.rows)
     rates = on.result["prefix_cache"]
     assert rates["hit_rate"] == rates["ideal_hit_rate"] > 0.3
