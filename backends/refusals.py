@@ -9,7 +9,7 @@ from loadgen_harness.backend import Request, RequestError
 from loadgen_harness.findings import Finding
 
 UNSALTED = (
-    "prompts can hit what the warm-up or an earlier pass or run left in the prefix cache, and the "
+    "prompts can hit what an earlier pass or run left in the prefix cache, and the "
     "hit rate can exceed the ideal one"
 )
 """What it means for a run that measures the prefix cache, if the server takes no `cache_salt`."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -161,6 +162,7 @@ class Run:
             ),
             settings=self._effective_settings(),
             system=describe_system(),
+            date=datetime.now(UTC).isoformat(timespec="seconds"),
         )
         return self._with_figures(result)
 
