@@ -24,6 +24,7 @@ from loadgen_harness.stored import read_json, read_lines
 
 RESULT = "result.json"
 REQUESTS = "requests.jsonl"
+RESPONSES = "responses.jsonl"
 SAMPLES = "samples.jsonl"
 SCORES = "scores.json"
 SAMPLE_SCORES = "scores.jsonl"
@@ -36,7 +37,7 @@ LOCK = ".lock"
 
 _NEVER_OVERWRITTEN = (
     *(RESULT, REQUESTS, SAMPLES, USER_CONF, ACCURACY_TXT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS),
-    *(AUDIT_CONFIG, *COMPLIANCE_TESTS, Peak.FILE, Sweep.FILE),
+    *(AUDIT_CONFIG, *COMPLIANCE_TESTS, RESPONSES, Peak.FILE, Sweep.FILE),
 )
 _PARTS = ("performance", "performance/run_1", "accuracy")
 """The runs within the folder of `--mode both`, or of a submission's result."""

@@ -131,6 +131,9 @@ class Window:
     requests: int = 0
     """How many were due in it."""
     includes_drain: bool = False
+    drained_s: float | None = None
+    """When the last request due in it ended. It is set only in an agentic replay, whose rates
+    count those requests whole, over the time until then."""
 
     @property
     def duration_s(self) -> float:
@@ -143,10 +146,16 @@ class Window:
         return max(min(end_s, self.end_s) - max(start_s, self.start_s), 0.0)
 
     def share_of(self, record: RequestRecord) -> float:
-        """Return the share of a reply that came in the window, if its tokens were evenly spaced."""
+        """Return the share of a reply that came in the window, if its tokens were evenly spaced.
+
+        In an agentic replay it is all or nothing, scaled to give a rate up to `drained_s`.
+        """
         first_s, tokens = record.first_token_s, max(record.output_tokens, 1)
         if first_s is None or not record.completed:
             return 0.0
+        if self.drained_s:
+            scale = self.duration_s / (self.drained_s - self.start_s)
+            return scale if self.holds(record.scheduled_s) else 0.0
         if (decode_s := record.done_s - first_s) <= 0:
             return float(self.holds(first_s))
         later = self.overlap_s(first_s, record.done_s) / decode_s
@@ -281,6 +290,8 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     mean_in_flight: float | None = None
     tokens_per_s_per_user: float | None = None
     decode_tokens_per_s_per_user: float | None = None
+    e2e_avg_interactivity: float | None = None
+    """MLPerf's name for `tokens_per_s_per_user`. As there, a run with a failure has none."""
     prefix_cache: PrefixCacheStats | None = None
     ttft_by_turn: list[TurnStats] = []
     per_accelerator: PerAccelerator | None = None

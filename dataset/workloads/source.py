@@ -13,13 +13,15 @@ import numpy as np
 from dataset import names
 from dataset.columns.prompts import usual_prompt_column
 from dataset.columns.record import RecordColumns
+from dataset.columns.usage import ColumnUsage
 from dataset.files import file_sha256
 from dataset.formats.reader import read_records
 from dataset.formats.records import Record
 from dataset.preparation import with_models_context
 from dataset.tokenize.budget import LengthBudget
 from dataset.tokenize.tokenizer import Tokenizer, template_uses, with_template_kwargs
-from dataset.types import DatasetError
+from dataset.types import DatasetError, Row
+from dataset.workloads.agentic import AgenticConversations, read_recordings
 from dataset.workloads.options import chosen, output_lengths, refuse_flags, refuse_turn_flags
 from dataset.workloads.scripts import Script
 from dataset.workloads.synthetic import SyntheticConversations, check_synthetic
@@ -29,11 +31,16 @@ from dataset.workloads.times import duration_note
 from dataset.workloads.trace_files import HasText, is_weka, read_trace
 from dataset.workloads.traces import TraceConversations, choose_rows
 from dataset.workloads.types import Conversations, WorkloadSource
+from loadgen_harness.benchmarks import Agentic
 from loadgen_harness.findings import Finding
 from loadgen_harness.spec import WorkloadSpec
 
 _Records = Iterable[tuple[Path, int, Record]]
-_Opened = SyntheticConversations | TextConversations | TraceConversations
+_Opened = AgenticConversations | SyntheticConversations | TextConversations | TraceConversations
+_NOT_OF_A_REPLAY = (
+    *("prompt_column", "reference_column", "input_len", "output_len", "shared_prefix_len"),
+    *("prefix_groups", "system_prompt", "block_size", "shrink"),
+)
 _SETTINGS = (
     *("prompt_column", "samples", "skip_samples", "input_len", "output_len", "shared_prefix_len"),
     *("prefix_groups", "turns", "system_prompt", "think_time", "history", "block_size", "shrink"),
@@ -87,6 +94,37 @@ def read_workload(spec: WorkloadSpec, path: Path | None) -> WorkloadSource:
     hashes = [file_sha256(file) for file in files if file.is_file()]
     sha256 = hashlib.sha256("".join(hashes).encode()).hexdigest() if hashes[1:] else "".join(hashes)
     return replace(source, name=path.name or str(path), sha256=sha256 or None)
+
+
+def read_agentic(
+    spec: WorkloadSpec, path: Path, rules: Agentic
+) -> tuple[WorkloadSource, list[Row]]:
+    """Read the data of an agentic benchmark. Also return each conversation's first row."""
+    refuse_flags(spec, _NOT_OF_A_REPLAY, "is not for a benchmark's recorded conversations")
+    if spec.history == "live" or spec.overlong == "truncate":
+        flag = "--history live" if spec.history == "live" else "--overlong truncate"
+        raise DatasetError(f"{flag} would change the recorded history; leave out it or --benchmark")
+    usage = ColumnUsage(is_prompt_chosen=False)
+    recordings = read_recordings(path, usage)
+    recordings = recordings[chosen(spec, len(recordings), path)]
+    for each in recordings:
+        each.turns = each.turns[: spec.turns]
+        if rules.salt and not each.system:
+            raise DatasetError(
+                f"{each.turns[0].row.place}: {each.id} has no `system`, which the benchmark's "
+                "salts go around; add one"
+            )
+    unused = usage.warning()
+    source = _Source(
+        spec=spec,
+        make=partial(AgenticConversations, recordings, rules),
+        kind="agentic replay" + ", salted" * rules.salt + ", delayed" * rules.delays,
+        name=path.name,
+        sha256=file_sha256(path) if path.is_file() else None,
+        notes=[usage.description()],
+        findings=[Finding("unused_column", f"{path}: {unused}")] if unused else [],
+    )
+    return source, [each.turns[0].row for each in recordings]
 
 
 def _read_files(spec: WorkloadSpec, path: Path, files: list[Path]) -> _Source:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from dataset import DatasetError
-from dataset.workloads import WorkloadSource, read_workload
+from dataset.workloads import WorkloadSource, read_agentic, read_workload
 from harness.config.data import Data, Source, resolve_data, with_source
-from harness.config.data_files import find_data_file
+from harness.config.data_files import find_data_file, is_named_as_defined
 from harness.config.plan import RunPlan, resolve
 from harness.load.conversations import RunLength
 from harness.results.metrics import Limits
@@ -37,6 +37,11 @@ class BenchPlan:
     """None if the workload is the samples of `run.data`."""
     sweep: SweepSpec | None = None
     """The sweep that this is a level of, which has other defaults."""
+
+    @property
+    def is_agentic(self) -> bool:
+        """Whether it replays an agentic benchmark's conversations by MLPerf's rules."""
+        return bool(self.run.benchmark.agentic) and not _is_synthetic(self.spec)
 
     @property
     def limits(self) -> Limits:
@@ -73,6 +78,8 @@ class BenchPlan:
                 min_duration_s=load.min_duration_s,
                 multiple_of=count or 1,
             )
+        if self.is_agentic and count:
+            return replace(length, conversations=math.ceil(users / count) * count)
         rate = spec.request_rate if spec.request_rate and spec.request_rate < math.inf else 0
         enough = (_FEWEST_CONVERSATIONS, _CONVERSATIONS_PER_USER * users)
         arrivals = min(math.ceil(_DEFAULT_ARRIVALS_S * rate), _MOST_CONVERSATIONS)
@@ -86,6 +93,9 @@ def resolve_bench(spec: BenchSpec, sweep: SweepSpec | None = None) -> BenchPlan:
     def read(given: DataSpec, benchmark: Benchmark) -> Data:
         nonlocal workload
         own, refusal = replace(spec, chat_template_kwargs=given.chat_template_kwargs), None
+        if benchmark.agentic and not _is_synthetic(spec):
+            workload, data = _read_agentic(own, benchmark)
+            return data
         if _takes_samples(spec, benchmark, is_sweep=bool(sweep)):
             try:
                 return resolve_data(own, benchmark, for_loadgen=False)
@@ -122,6 +132,24 @@ def resolve_bench(spec: BenchSpec, sweep: SweepSpec | None = None) -> BenchPlan:
     warnings = (*run.warnings, *_without_effect(spec, sweep))
     run = replace(run, prefix_cache=bool(spec.prefix_cache), notes=notes, warnings=warnings)
     return BenchPlan(spec=spec, run=run, workload=workload, sweep=sweep)
+
+
+def _read_agentic(spec: BenchSpec, benchmark: Benchmark) -> tuple[WorkloadSource, Data]:
+    assert benchmark.agentic
+    path = find_data_file(spec.dataset, benchmark)
+    workload, rows = read_agentic(spec, path, benchmark.agentic)
+    is_whole = benchmark.official and len(rows) == benchmark.samples and not spec.samples
+    source = Source(
+        name=workload.name,
+        rows=rows,
+        skipped_rows=spec.skip_samples,
+        is_benchmarks_own=is_whole or is_named_as_defined(path, benchmark),
+        warnings=workload.findings,
+        findings=workload.findings,
+        notes=workload.notes,
+    )
+    data = with_source(spec, benchmark, source)
+    return workload, replace(data, caps_inputs=bool(spec.max_input_tokens))
 
 
 def _is_synthetic(spec: BenchSpec) -> bool:

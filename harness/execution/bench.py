@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from harness.execution.execute import save_result, short_collections
 from harness.execution.progress import show_progress
 from harness.execution.session import Session, open_session
 from harness.execution.telemetry import check_telemetry, record_telemetry
+from harness.load.agentic import AgenticSut, AgenticTraffic
 from harness.load.conversations import ConversationSource
 from harness.load.loadgen_settings import MIN_REPLY_TOKENS
 from harness.load.shapes import OpenLoop, Replay, Users
@@ -78,7 +81,9 @@ async def open_traffic(session: Session, plan: BenchPlan) -> Traffic:
         samples = await session.workload(run, min_reply_tokens=fewest)
         return SampleTraffic(samples, run.load.samples_in_use("performance", len(samples.samples)))
     has_tokenizer = tokenizer is not None
-    form = choose_form(info, ids=has_tokenizer, messages=True, text=has_tokenizer)
+    form = choose_form(
+        info, has_tools=plan.is_agentic, ids=has_tokenizer, messages=True, text=has_tokenizer
+    )
     budget = replace(session.budget(run.data), is_synthetic=plan.spec.input_len is not None)
     opening = in_thread(lambda: workload.open(tokenizer, budget, with_messages=form == "messages"))
     conversations = await guarded(opening, session.client.watch())
@@ -86,7 +91,7 @@ async def open_traffic(session: Session, plan: BenchPlan) -> Traffic:
     for finding in conversations.findings:
         warn(finding)
     session.warn_of_unchecked_lengths(has_tokenizer)
-    return ConversationTraffic(
+    return (AgenticTraffic if plan.is_agentic else ConversationTraffic)(
         conversations,
         tokenizer,
         form,
@@ -132,6 +137,11 @@ async def execute_bench(session: Session, run: BenchRun) -> RunResult:
     return save_result(run, result)
 
 
+def _sut_for(run: BenchRun) -> Callable[..., Sut]:
+    traffic = run.traffic
+    return partial(AgenticSut, traffic, run.folder) if isinstance(traffic, AgenticTraffic) else Sut
+
+
 async def _send(session: Session, run: BenchRun) -> None:
     backend, client = session.backend, session.client
     run.refused_fields = client.refused_fields
@@ -148,7 +158,7 @@ async def _send(session: Session, run: BenchRun) -> None:
     try:
         async with source.prepared(), record_telemetry(run.bench.spec, backend) as run.telemetry:
             with short_collections(), run.log as log:
-                sut = Sut(
+                sut = _sut_for(run)(
                     source,
                     client,
                     None,

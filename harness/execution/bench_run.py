@@ -9,12 +9,14 @@ from msgspec import structs
 
 from backends import BackendInfo
 from harness.config.bench import BenchPlan
+from harness.execution.agentic import judge_replay
 from harness.execution.run import Run
 from harness.execution.telemetry import TelemetryRecorder
 from harness.load.conversations import ConversationSource
 from harness.load.source import LoadVerdict
 from harness.load.traffic import ConversationTraffic, SampleTraffic, Traffic
 from harness.results.bench_metrics import (
+    agentic_window,
     choose_window,
     missed_limits,
     prefix_cache_stats,
@@ -99,6 +101,8 @@ class BenchRun(Run):
         if is_tolerable and log.failed:
             warnings = [*failure_reasons(log.records), *result.warnings]
             result = structs.replace(result, reasons=reasons, warnings=warnings)
+        if self.bench.is_agentic:
+            return judge_replay(result, self.bench, self.source, self.folder)
         return result
 
     def aborted(self, cause: Exception) -> RunResult:
@@ -109,6 +113,8 @@ class BenchRun(Run):
         if (source := self.source) is None:
             return None
         length, records = source.length, self.log.records
+        if self.bench.is_agentic and self.bench.spec.users:
+            return agentic_window(records, length.start_s, source.closed_s)
         is_timed_out = source.closed_s == length.end_s and source.has_ended
         return choose_window(records, length.start_s, source.closed_s, is_timed_out=is_timed_out)
 
@@ -116,6 +122,7 @@ class BenchRun(Run):
         result = super()._with_figures(result)
         spec, window, records = self.bench.spec, result.window, self.log.records
         is_sweep, uses_benchmark = bool(self.bench.sweep), self.bench.workload is None
+        uses_benchmark |= self.bench.is_agentic
         added: dict[str, Any] = {
             "scenario": result.scenario if is_sweep else BENCH,
             "benchmark": result.benchmark if is_sweep or uses_benchmark else "",
@@ -126,6 +133,8 @@ class BenchRun(Run):
             added["prefix_cache"] = prefix_cache_stats(records, window.start_s, self.backend_stats)
         if window and result.tokens_per_s is not None:
             added |= vars(per_user(records, window))
+            if not self.log.failed:
+                added["e2e_avg_interactivity"] = added["tokens_per_s_per_user"]
             if count := spec.accelerators:
                 added["per_accelerator"] = PerAccelerator(
                     accelerators=count,

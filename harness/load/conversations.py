@@ -277,7 +277,12 @@ class ConversationSource(LoadSource):
         if turn or conversation.first_prompt is None:
             replies = dict(conversation.replies)
             return loop.run_in_executor(
-                self._thread, self.traffic.request, conversation.row, turn, replies
+                self._thread,
+                self.traffic.request,
+                conversation.row,
+                turn,
+                replies,
+                conversation.lap,
             )
         (made := loop.create_future()).set_result(conversation.first_prompt)
         conversation.first_prompt = None
@@ -286,7 +291,9 @@ class ConversationSource(LoadSource):
     def _make_next(self) -> None:
         def make(number: int) -> Conversation:
             lap, row = divmod(number, traffic.count) if traffic.count else (0, number)
-            return Conversation(number, lap, row, traffic.turns(row), traffic.request(row, 0, {}))
+            return Conversation(
+                number, lap, row, traffic.turns(row), traffic.request(row, 0, {}, lap)
+            )
 
         traffic, loop = self.traffic, asyncio.get_running_loop()
         if (number := next(self._numbers)) < self.most_conversations():

@@ -9,7 +9,7 @@ import numpy as np
 from backends import Request
 from dataset import Tokenizer
 from dataset.workloads.tokens import text_blocks
-from dataset.workloads.types import Conversations, LiveReply, Turn
+from dataset.workloads.types import Conversations, LiveReply, Turn, TurnPrompt
 from harness.load.workload import Workload, as_text, request_seed
 from loadgen_harness.backend import PromptForm
 from loadgen_harness.benchmarks import Sampling
@@ -32,7 +32,10 @@ class Traffic(Protocol):
 
     def turns(self, row: int) -> Sequence[Turn]: ...
 
-    def request(self, row: int, turn: int, replies: Mapping[int, LiveReply]) -> TurnRequest: ...
+    def request(
+        self, row: int, turn: int, replies: Mapping[int, LiveReply], lap: int = -1
+    ) -> TurnRequest:
+        """Make a turn's request. `lap` numbers its pass from 0; the warm-up is in none."""
 
 
 class SampleTraffic(Traffic):
@@ -46,7 +49,9 @@ class SampleTraffic(Traffic):
     def turns(self, row: int) -> Sequence[Turn]:
         return (Turn(),)
 
-    def request(self, row: int, turn: int, replies: Mapping[int, LiveReply]) -> TurnRequest:
+    def request(
+        self, row: int, turn: int, replies: Mapping[int, LiveReply], lap: int = -1
+    ) -> TurnRequest:
         request = self.workload.request(row)
         return TurnRequest(request, text_blocks(np.array(request.input_ids)))
 
@@ -70,9 +75,14 @@ class ConversationTraffic(Traffic):
     def turns(self, row: int) -> Sequence[Turn]:
         return self.conversations.turns(row)
 
-    def request(self, row: int, turn: int, replies: Mapping[int, LiveReply]) -> TurnRequest:
+    def prompt(self, row: int, turn: int, replies: Mapping[int, LiveReply], lap: int) -> TurnPrompt:
+        return self.conversations.prompt(row, turn, replies)
+
+    def request(
+        self, row: int, turn: int, replies: Mapping[int, LiveReply], lap: int = -1
+    ) -> TurnRequest:
         replies = {at: self._with_text(reply) for at, reply in replies.items()}
-        prompt, sampling = self.conversations.prompt(row, turn, replies), self._sampling
+        prompt, sampling = self.prompt(row, turn, replies, lap), self._sampling
         request = Request(
             input_ids=prompt.input_ids,
             max_new_tokens=prompt.max_new_tokens,

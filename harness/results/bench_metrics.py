@@ -25,6 +25,15 @@ def choose_window(
     return Window(start_s=start_s, end_s=end_s, requests=requests, includes_drain=has_drain)
 
 
+def agentic_window(records: Sequence[RequestRecord], start_s: float, closed_s: float) -> Window:
+    """Apply MLPerf's rule: turns due before the first user runs out count, whenever they end."""
+    last_s = max((record.done_s for record in records), default=start_s)
+    start_s, end_s = round(start_s, 6), round(max(start_s, min(closed_s, last_s)), 6)
+    ends = [record.done_s for record in records if start_s <= record.scheduled_s <= end_s]
+    drained_s = max([end_s, *ends]) if end_s > start_s else None
+    return Window(start_s=start_s, end_s=end_s, requests=len(ends), drained_s=drained_s)
+
+
 def missed_limits(
     measured: Sequence[RequestRecord], limits: Limits, rank: float
 ) -> Iterator[Finding]:

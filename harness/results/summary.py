@@ -27,6 +27,7 @@ def print_summary(result: RunResult, folder: Path | None, score: Score | None) -
         *_table(result),
         *_turns(result),
         *_endpoints(result),
+        *_replay(result),
         *([indent(format_score(score), "  ")] if score else []),
         *(_line("Deviation", text) for text in result.deviations),
         *(_line("Warning", text) for text in result.warnings),
@@ -129,6 +130,17 @@ def _turns(result: RunResult) -> Iterator[str]:
     if turns := result.ttft_by_turn:
         medians = ", ".join(format_ms(each.ttft_ms.p50) for each in turns[:_TURNS_SHOWN])
         yield _line("By turn", f"p50 TTFT {medians}{', ...' if turns[_TURNS_SHOWN:] else ''}")
+
+
+def _replay(result: RunResult) -> Iterator[str]:
+    """Show what only an agentic replay has."""
+    if not (result.window and result.accuracy):
+        return
+    if rate := result.e2e_avg_interactivity:
+        yield _line("Per user", f"{rate:,.1f} tokens/s (e2e_avg_interactivity)")
+    scores = ", ".join(f"{name} {value:.10g}" for name, value in result.accuracy.items())
+    held = "" if result.settings.get("accuracy_targets") else " (no target applies)"
+    yield _line("Accuracy", scores + held)
 
 
 def _endpoints(result: RunResult) -> Iterator[str]:
