@@ -31,6 +31,7 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     yield "quantization", ["--dataset", (given.prompts or [None])[-1]]
     yield "startup", []
     yield "startup", ["--only=run", "--quantization=int8"]
+    yield "startup", ["--only=bench"]
     yield "scenarios", []
     for prompts in given.prompts or [None]:
         yield "acceptance", ["--dataset", prompts]

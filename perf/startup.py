@@ -2,6 +2,8 @@
 
 python -m perf.startup [--rounds 3] [FLAGS OF run]
 
+`--only bench` times `bench` against the paced server instead.
+
 Each run is stopped at its first row. That row tells how long after the first query its reply
 ended, and it is seen no sooner than that, so the figure errs a little on the long side.
 """
@@ -21,6 +23,7 @@ from statistics import median
 
 from loadgen_harness.flags import whole
 from loadgen_harness.folder import REQUESTS
+from perf.paced import TOKENIZER, paced_server
 
 _HARNESS = str(Path(sys.executable).with_name("loadgen-harness"))
 _POLL_S = 0.01
@@ -39,7 +42,7 @@ def to_exit(*command: str) -> float:
 
 def to_first_query(flags: Sequence[str]) -> float:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
-        command = [_HARNESS, "run", *flags, "--output-dir", scratch]
+        command = [_HARNESS, *flags, "--output-dir", scratch]
         start = time.monotonic()
         with subprocess.Popen(command, stdout=output, stderr=output) as run:
             try:
@@ -83,20 +86,25 @@ def show(contestants: dict[str, Callable[[], float]], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--rounds", type=whole(1), default=3, metavar="N", help="for their median")
-    parser.add_argument("--only", choices=("help", "run"))
+    parser.add_argument("--only", choices=("help", "run", "bench"))
     args, flags = parser.parse_known_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Bytecode is one of the caches.
     python = partial(to_exit, sys.executable, "-c")
 
-    if args.only != "run":
+    if args.only in (None, "help"):
         helps = [["--help"], *([command, "--help"] for command in commands())]
         timers = {f"`{' '.join(words)}`": partial(to_exit, _HARNESS, *words) for words in helps}
         show(
             {"`python -c pass`": partial(python, "pass"), **timers}, _HELPS_PER_ROUND * args.rounds
         )
-    if args.only != "help":
+    if args.only == "help":
+        return
+    with paced_server(ttft_ms=1, tokens=2) as server:
+        command = "bench" if args.only == "bench" else "run"
+        run = f"`{' '.join([command, *flags])}`, to its first query"
+        target = f"--url={server.url} --tokenizer={TOKENIZER} --isl=64 --osl=2 --duration=60"
+        flags = [command, *(target.split() if command == "bench" else ()), *flags]
         to_first_query(flags)  # to warm the caches
-        run = f"`{' '.join(['run', *flags])}`, to its first query"
         peer = "Importing transformers' `AutoTokenizer`"
         timers = {peer: partial(python, _TOKENIZER_IMPORT), run: partial(to_first_query, flags)}
         show({**timers}, args.rounds)
