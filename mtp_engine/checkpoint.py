@@ -55,9 +55,15 @@ def commit_of(name: str, folder: Path) -> str | None:
     return None if Path(name).is_dir() else folder.name
 
 
+def names_stop_tokens(folder: Path) -> bool:
+    """Tell whether there is a generation_config.json that is more than a copy of config.json."""
+    path = folder / GENERATION
+    return path.exists() and not read_json(path).get("_from_model_config")
+
+
 def fetch_stop_tokens(name: str, folder: Path) -> list[str]:
     """Get the files that name a hub model's stop tokens. Warn of any that cannot be had."""
-    if Path(name).is_dir() or (folder / GENERATION).exists():
+    if Path(name).is_dir() or names_stop_tokens(folder):
         return []
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
@@ -73,7 +79,7 @@ def fetch_stop_tokens(name: str, folder: Path) -> list[str]:
                 f"the cache lacks {file} of {name}, and the hub does not answer for it, so replies "
                 "may run past a stop token. Run once with access to the hub"
             ]
-        if (folder / GENERATION).exists():
+        if names_stop_tokens(folder):
             break
     return []
 

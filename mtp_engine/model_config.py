@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mtp_engine.checkpoint import GENERATION, TOKENIZER_FILES, Tensors, read_json
+from mtp_engine.checkpoint import GENERATION, TOKENIZER_FILES, Tensors, names_stop_tokens, read_json
 from mtp_engine.rope import Rope, read_rope
 from mtp_engine.types import Floats, ModelError
 
@@ -139,7 +139,8 @@ def read_model_config(folder: Path) -> ModelConfig:
 def read_eos(folder: Path, configured: object) -> frozenset[int]:
     """Read the EOS ids from generation_config.json, or else from the model's configuration.
 
-    Without that file the tokenizer's EOS counts too, since only it may end a turn of a chat.
+    Where that file is missing, or transformers made it from config.json, the tokenizer's EOS counts
+    too, since only it may end a turn of a chat.
     """
     generation = folder / GENERATION
     eos = read_json(generation).get("eos_token_id") if generation.exists() else None
@@ -147,7 +148,7 @@ def read_eos(folder: Path, configured: object) -> frozenset[int]:
     tokens: list[Any] = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if not all(isinstance(token, int) for token in tokens):
         raise ModelError(f"{folder}: eos_token_id must hold token ids, not {eos!r}")
-    return frozenset(tokens if generation.exists() else tokens + _tokenizer_eos(folder))
+    return frozenset(tokens if names_stop_tokens(folder) else tokens + _tokenizer_eos(folder))
 
 
 def _tokenizer_eos(folder: Path) -> list[int]:

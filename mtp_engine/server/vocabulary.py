@@ -140,6 +140,19 @@ def _raw_bytes(piece: str) -> list[int]:
     return [alphabet[letter] for letter in piece] if set(piece) <= alphabet.keys() else []
 
 
+def _is_template_known(model: str, revision: str | None) -> bool:
+    """Tell whether the cache has the chat template, or a record that the hub has none."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # The name is none that the hub allows.
+        find = functools.partial(try_to_load_from_cache, model, revision=revision)
+        settings = find("tokenizer_config.json")
+        return find("chat_template.jinja") is not None or (
+            isinstance(settings, str) and b'"chat_template"' in Path(settings).read_bytes()
+        )
+    return True
+
+
 def _load(model: str, revision: str | None) -> Any:
     """Load the tokenizer. One that is on disk is used without asking the hub."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -147,7 +160,10 @@ def _load(model: str, revision: str | None) -> Any:
     from transformers import AutoTokenizer
 
     cause = "it has no tokenizer.json"
-    for is_local in (True,) if Path(model).is_dir() else (True, False):
+    attempts = [True]
+    if not Path(model).is_dir():  # The engine may have fetched the vocabulary alone.
+        attempts = [True, False] if _is_template_known(model, revision) else [False]
+    for is_local in attempts:
         try:
             loaded = AutoTokenizer.from_pretrained(
                 model, revision=revision, local_files_only=is_local, trust_remote_code=False

@@ -13,6 +13,8 @@ from transformers import PreTrainedTokenizerFast
 
 from dataset.tokenize.tokenizer import load_tokenizer, tokenizer_commit
 from mtp_engine import Engine, EngineConfig, ModelError
+from mtp_engine.server.schema import ChatBody, Message
+from mtp_engine.server.vocabulary import Vocabulary
 from tests.mtp_engine import tiny
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -109,10 +111,10 @@ def test_a_revision_chooses_the_commit(hub):
     assert load(str(hub.root / OLD)).config.revision is None
 
 
-def save_tokenizer(folder, first):
+def save_tokenizer(folder, first, **options):
     words = {f"{first}{i}": i for i in range(tiny.VOCAB)}
     codec = Tokenizer(models.WordLevel(words, f"{first}0"))
-    PreTrainedTokenizerFast(tokenizer_object=codec).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=codec, **options).save_pretrained(folder)
 
 
 def test_a_revision_chooses_the_tokenizer_too(hub):
@@ -120,7 +122,18 @@ def test_a_revision_chooses_the_tokenizer_too(hub):
         save_tokenizer(hub.root / commit, commit[0])
         assert load_tokenizer("org/model", revision).decode([5]) == f"{commit[0]}5"
         assert tokenizer_commit("org/model", revision) == commit
+        assert Vocabulary("org/model", revision).tokenizer.decode([5]) == f"{commit[0]}5"
     assert tokenizer_commit(str(hub.root / OLD)) is None
+
+
+def test_serve_fetches_the_chat_template_of_a_tokenizer_that_the_engine_cached(hub):
+    tiny.save_qwen(hub.root / NEW)
+    save_tokenizer(hub.root / NEW, "w", chat_template="w7")
+    load()
+    chat = ChatBody(messages=[Message("user", "a")])
+    assert Vocabulary("org/model").encode_chat(chat, 10) == ([7], "")
+    hub.asked.clear()
+    assert (Vocabulary("org/model").encode_chat(chat, 10), hub.asked) == (([7], ""), [])
 
 
 def test_stop_tokens_that_the_cache_lacks_are_fetched_or_warned_of(hub):
@@ -136,9 +149,10 @@ def test_stop_tokens_that_the_cache_lacks_are_fetched_or_warned_of(hub):
     assert (engine._model.eos_token_ids, engine.warnings) == ({2, 7}, [])
 
 
-def test_without_a_generation_config_the_tokenizers_eos_stops_a_reply_too(hub):
+@pytest.mark.parametrize("save", [tiny.save_qwen, tiny.save_model], ids=["missing", "copied"])
+def test_without_its_own_generation_config_the_tokenizers_eos_stops_a_reply_too(hub, save):
     folder = hub.root / NEW
-    tiny.save_qwen(folder)
+    save(folder)
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     added = [{"id": 8, "content": "<|im_start|>"}, {"id": 9, "content": "<|im_end|>"}]
     (folder / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
