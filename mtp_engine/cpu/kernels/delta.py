@@ -94,9 +94,10 @@ def _apply(op: Record, update: int, column: int, source: int, target: int) -> No
     """Write one panel of a S + k u', where S is the state at `source`."""
     key, u = floats(update), update + op.key_bytes
     low, high, decay = load(u + column), load(u + column + VECTOR_BYTES), load(u + op.value_bytes)
-    for i in range(op.key_dim):
-        at, k = column * op.key_dim + i * PANEL_BYTES, splat(key[i])
-        prefetch(source + at + op.key_dim * PANEL_BYTES)
+    size = op.key_dim  # or it would be loaded again after every store
+    for i in range(size):
+        at, k = column * size + i * PANEL_BYTES, splat(key[i])
+        prefetch(source + at + size * PANEL_BYTES)
         store(target + at, fma(k, low, decay * load(source + at)))
         store(target + at + VECTOR_BYTES, fma(k, high, decay * load(source + at + VECTOR_BYTES)))
 

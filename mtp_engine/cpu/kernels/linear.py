@@ -2,7 +2,16 @@
 
 from mtp_engine.cpu.kernels.memory import Record, int64, integer, kernel, layout
 from mtp_engine.cpu.kernels.simd import VECTOR_BYTES, exp, load, splat, store
-from mtp_engine.cpu.kernels.tile import PANEL_BYTES, PLANES, TILE_ROWS, multiply_tile
+from mtp_engine.cpu.kernels.tile import (
+    BF16,
+    FP16,
+    PAIRS_PANELS,
+    PANEL_BYTES,
+    PLANES,
+    TILE_ROWS,
+    multiply_pair,
+    multiply_tile,
+)
 
 STORE, ADD, SWIGLU = range(3)
 """What becomes of a product. For SWIGLU each panel holds gate columns, then their up columns."""
@@ -67,9 +76,35 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
 
 
 @kernel
+def _multiply_pair(op: Record, index: int, gap: int, scratch: int) -> None:
+    """Multiply a lone row by panel `index` and by the one `gap` further on."""
+    panel_bytes = (op.depth + PLANES - 1) // PLANES * op.step_bytes
+    panel, gated = op.weights + index * panel_bytes, op.mode == SWIGLU
+    multiply_pair(
+        op.storage,
+        op.depth,
+        op.x,
+        (panel, op.weights_stride, op.step_bytes),
+        op.bias + index * op.bias_stride,
+        (scratch, PANEL_BYTES) if gated else (op.out + index * PANEL_BYTES, gap * PANEL_BYTES),
+        int64(op.mode == ADD),
+        panel + _STREAM_AHEAD,
+        (gap * panel_bytes, gap * op.bias_stride),
+    )
+    if gated:
+        _swiglu(scratch, int64(2), op.out + index * VECTOR_BYTES, gap * VECTOR_BYTES)
+
+
+@kernel
 def run_linear(op: Record, task: int, tasks: int, scratch: int) -> None:
     rows = integer(op.rows, 0)
+    start, end = op.panels * task // tasks, op.panels * (task + 1) // tasks
+    if PAIRS_PANELS and rows == 1 and op.storage in (FP16, BF16):
+        half = (end - start) // 2  # pairs from the two halves keep every stream unbroken
+        for index in range(start, start + half):
+            _multiply_pair(op, index, half, scratch)
+        start += 2 * half
     block = max(_BLOCK_BYTES // (op.x_stride * TILE_ROWS), 4) * TILE_ROWS
     for first in range(0, rows, block):
-        for index in range(op.panels * task // tasks, op.panels * (task + 1) // tasks):
+        for index in range(start, end):
             _multiply_panel(op, index, first, min(first + block, rows), scratch)

@@ -3,6 +3,9 @@
 A tile is up to `TILE_ROWS` rows of float32 times a panel of `PANEL` columns. The sums stay in
 registers and the panel is widened as it streams past. Every sum runs over the depth in order,
 so a row's result does not depend on which rows share its tile.
+
+A lone row has only two vectors of sums, and each multiply-add waits for the last. With narrow
+vectors that is slower than memory, so such a row takes a pair of panels at once.
 """
 
 from itertools import product
@@ -50,6 +53,9 @@ PLANES = 4
 """Step k of a panel lies in plane k % PLANES, at place k // PLANES. With the planes far apart a
 core reads that many streams at once, which gets more from memory than one does."""
 
+PAIRS_PANELS = LANES == 8
+"""Whether a lone row takes 16-bit panels in pairs."""
+
 _CACHE_LINE = 64
 _SCALES_AHEAD = 8 * PANEL_BYTES
 _I64 = ir.IntType(64)
@@ -73,6 +79,9 @@ class _Operands(NamedTuple):
     ahead: ir.Value
     ahead_plane_stride: ir.Value
     ahead_stride: ir.Value
+    panel_gap: ir.Value
+    """From the first panel of a pair to the second, and from what is prefetched for each."""
+    bias_gap: ir.Value
 
 
 def _at(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, of: ir.Type) -> ir.Value:
@@ -81,11 +90,19 @@ def _at(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, of: ir.Type) ->
     return builder.bitcast(builder.gep(start, [offset]), of.as_pointer())
 
 
-def _widen(builder: ir.IRBuilder, storage: int, base: ir.Value, offset: ir.Value) -> list[ir.Value]:
+def _high_mask(builder: ir.IRBuilder) -> ir.Value:
+    """Hide the constant: LLVM would use a blend, which takes a port from the multiply-adds."""
+    bits = builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(-(1 << 16))], False)
+    return emit_splat(builder, bits)
+
+
+def _widen(
+    builder: ir.IRBuilder, storage: int, base: ir.Value, offset: ir.Value, high: ir.Value
+) -> list[ir.Value]:
     """Load one depth step of a panel as two vectors: of float32, or of pairs of int16."""
     if storage == BF16:
         pairs = builder.load(_at(builder, base, offset, INTS), align=1)
-        halves = builder.shl(pairs, INTS(16)), builder.and_(pairs, INTS(-(1 << 16)))
+        halves = builder.shl(pairs, INTS(16)), builder.and_(pairs, high)
         return [builder.bitcast(half, FLOATS) for half in halves]
     first = _at(builder, base, offset, _ELEMENTS[storage])
     loaded = [builder.load(builder.gep(first, [I32(i)]), align=1) for i in range(2)]
@@ -103,12 +120,15 @@ def _half_of(builder: ir.IRBuilder, address: ir.Value, half: int) -> ir.Value:
 
 
 class _Tile:
-    """Writes the code for one kind of panel and one number of rows."""
+    """Writes the code for one kind of panel, and one number of rows or of panels."""
 
-    def __init__(self, builder: ir.IRBuilder, storage: int, rows: int, op: _Operands) -> None:
-        self._builder, self._storage, self._op = builder, storage, op
+    def __init__(
+        self, builder: ir.IRBuilder, storage: int, op: _Operands, rows: int = 1, panels: int = 1
+    ) -> None:
+        self._builder, self._storage, self._op, self._panels = builder, storage, op, panels
         self._inputs = [_row_of(builder, op.x, op.x_stride, row) for row in range(rows)]
-        self._places = list(product(range(rows), range(2)))
+        self._places = list(product(range(rows * panels), range(2)))
+        self._high = _high_mask(builder)
 
     def emit(self) -> None:
         builder, op = self._builder, self._op
@@ -126,12 +146,14 @@ class _Tile:
 
     def _sum_floats(self) -> _Sums:
         builder, op, sums = self._builder, self._op, self._zeros(FLOATS)
-        for (_, half), total in sums.items():
-            builder.store(emit_load(builder, _half_of(builder, op.bias, half)), total)
+        for (row, half), total in sums.items():
+            bias = _row_of(builder, op.bias, op.bias_gap, row // len(self._inputs))
+            builder.store(emit_load(builder, _half_of(builder, bias, half)), total)
         places = builder.udiv(op.depth, _I64(PLANES))
         self._stream(_I64(0), places, sums)
         with cgutils.for_range(builder, builder.urem(op.depth, _I64(PLANES))) as loop:
-            self._step(places, loop.index, sums)
+            for panel in range(self._panels):
+                self._step(places, loop.index, panel, sums)
         return sums
 
     def _sum_integers(self) -> _Sums:
@@ -168,28 +190,31 @@ class _Tile:
     def _stream(self, first: ir.Value, count: ir.Value, sums: _Sums) -> None:
         with cgutils.for_range(self._builder, count) as loop:
             place = self._builder.add(first, loop.index)
-            for plane in range(PLANES):
-                self._prefetch(place, plane)
-                self._step(place, _I64(plane), sums)
+            for plane, panel in product(range(PLANES), range(self._panels)):
+                self._prefetch(place, plane, panel)
+                self._step(place, _I64(plane), panel, sums)
 
-    def _step(self, place: ir.Value, plane: ir.Value, sums: _Sums) -> None:
+    def _step(self, place: ir.Value, plane: ir.Value, panel: int, sums: _Sums) -> None:
         builder, op = self._builder, self._op
         start = builder.add(op.panel, builder.mul(plane, op.plane_stride))
-        weights = _widen(builder, self._storage, start, builder.mul(place, op.panel_stride))
+        start = _row_of(builder, start, op.panel_gap, panel)
+        offset = builder.mul(place, op.panel_stride)
+        weights = _widen(builder, self._storage, start, offset, self._high)
         step = builder.add(builder.mul(place, _I64(PLANES)), plane)
         for row in range(len(self._inputs)):
             x = self._input(row, step, I32 if self._storage == INT8 else ir.FloatType())
             for half, weight in enumerate(weights):
-                total = builder.load(sums[row, half])
+                total = builder.load(sums[row + panel, half])
                 if self._storage == INT8:
                     total = emit_pair_dot(builder, builder.bitcast(x, SHORT_PAIRS), weight, total)
                 else:
                     total = emit_fma(builder, x, weight, total)
-                builder.store(total, sums[row, half])
+                builder.store(total, sums[row + panel, half])
 
-    def _prefetch(self, place: ir.Value, plane: int) -> None:
+    def _prefetch(self, place: ir.Value, plane: int, panel: int) -> None:
         builder, op = self._builder, self._op
         start = _row_of(builder, op.ahead, op.ahead_plane_stride, plane)
+        start = _row_of(builder, start, op.panel_gap, panel)
         first = _at(builder, start, builder.mul(place, op.ahead_stride), ir.IntType(8))
         for offset in range(0, PANEL * _ELEMENT_BYTES[self._storage], _CACHE_LINE):
             line = builder.gep(first, [_I64(offset)])
@@ -205,9 +230,16 @@ def _any_tile(builder: ir.IRBuilder, storage: ir.Value, rows: ir.Value, *rest: i
             block = builder.append_basic_block()
             switch.add_case(_I64(kind * TILE_ROWS + count), block)
             builder.position_at_end(block)
-            _Tile(builder, kind, count, _Operands(*rest)).emit()
+            _Tile(builder, kind, _Operands(*rest), rows=count).emit()
             builder.branch(done)
     builder.position_at_end(done)
+
+
+@primitive(types.void, *[types.int64] * (1 + len(_Operands._fields)))
+def _any_pair(builder: ir.IRBuilder, storage: ir.Value, *rest: ir.Value) -> None:
+    for kind in (FP16, BF16):
+        with builder.if_then(builder.icmp_signed("==", storage, _I64(kind))):
+            _Tile(builder, kind, _Operands(*rest), panels=2).emit()
 
 
 @kernel
@@ -229,5 +261,27 @@ def multiply_tile(
     """
     _any_tile(
         storage, rows, depth, x[0], x[1], panel[0], panel[1], panel[2], bias,
-        out[0], out[1], accumulate, ahead[0], ahead[1], ahead[2],
+        out[0], out[1], accumulate, ahead[0], ahead[1], ahead[2], 0, 0,
+    )  # fmt: skip
+
+
+@kernel
+def multiply_pair(
+    storage: int,
+    depth: int,
+    x: int,
+    panel: tuple[int, int, int],
+    bias: int,
+    out: tuple[int, int],
+    accumulate: int,
+    ahead: int,
+    gaps: tuple[int, int],
+) -> None:
+    """Multiply one row by two 16-bit panels, giving two rows of `out`.
+
+    `gaps` lead from the first panel and its bias to the second's.
+    """
+    _any_pair(
+        storage, depth, x, 0, panel[0], panel[1], panel[2], bias,
+        out[0], out[1], accumulate, ahead, panel[1], panel[2], gaps[0], gaps[1],
     )  # fmt: skip
