@@ -11,6 +11,9 @@ from loadgen_harness.flags import spelled
 from loadgen_harness.series import Sweep
 
 _OF_THE_WORKLOAD = ("prefix_cache", "shared_prefix_len", "prefix_groups", "turns", "think_time")
+_OF_TWO_WORKLOADS = ("input_len", "output_len", "shrink", "block_size", "history", "system_prompt")
+"""A run of a benchmark's samples does not store these."""
+_SYNTHETIC_DEFAULTS = {"prefix_groups": 1, "turns": 1, "history": "live"}
 _LENGTH_RATIO = 1.2
 _STANDARD_ERRORS = 3
 """Sampled replies vary in length, so the means of two short runs differ by chance."""
@@ -48,16 +51,31 @@ def work_differences(side: Side, base: Side) -> Iterator[str]:
     if "performance" not in base.runs:
         return  # The replies' lengths are then a result, which the scores judge.
     yield from _other_data(run, other)
-    for key in _OF_THE_WORKLOAD:
-        values = (each.result.settings.get(key) for each in (run, other))
-        own, usual = ("on" if value is True else value or "off" for value in values)
-        if own != usual:
-            yield f"its {spelled(key)} is {own}, not {usual}"
+    yield from _other_flags(run, other)
     if run.result.is_finished and other.result.is_finished:
         for noun, key in (("prompts", "input_tokens"), ("replies", "output_tokens")):
             now, before = (getattr(each.completed, key) for each in (run, other))
             if len(now) and len(before) and _differ(now, before):
                 yield f"its {noun} average {now.mean():,.0f} tokens, not {before.mean():,.0f}"
+
+
+def _other_flags(run: StoredRun, base: StoredRun) -> Iterator[str]:
+    keys = [*_OF_THE_WORKLOAD]
+    if all("kind" in each.result.settings for each in (run, base)):
+        keys += _OF_TWO_WORKLOADS
+    if all("load" in each.result.settings and not each.is_closed_loop for each in (run, base)):
+        keys.append("max_concurrency")
+    for key in keys:
+        if (own := _flag_value(run, key)) != (usual := _flag_value(base, key)):
+            yield f"its {spelled(key)} is {own}, not {usual}"
+
+
+def _flag_value(run: StoredRun, key: str) -> object:
+    settings = run.result.settings
+    defaults = _SYNTHETIC_DEFAULTS if settings.get("kind") == "synthetic" else {}
+    if not (value := settings.get(key)) or value == defaults.get(key):
+        return "off" if key == "prefix_cache" else "unset"
+    return "on" if value is True else value
 
 
 def _other_data(run: StoredRun, base: StoredRun) -> Iterator[str]:

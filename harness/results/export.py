@@ -2,9 +2,10 @@
 
 import csv
 import json
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -113,18 +114,20 @@ def _as_vllm(run: StoredRun) -> dict[str, Any]:
         return count / duration_s if duration_s > 0 else None
 
     inputs, outputs = sum(r.input_tokens for r in good), sum(r.output_tokens for r in good)
-    ended_at = time.localtime((run.folder / REQUESTS).stat().st_mtime)
-    rate_asked = run.load.get("target_qps") if run.load.get("scenario") == "Server" else None
+    # Earlier releases stored no date. A file's time is second best, since a copy changes it.
+    ended_at = datetime.fromtimestamp((run.folder / REQUESTS).stat().st_mtime, UTC)
+    with suppress(ValueError):
+        ended_at = datetime.fromisoformat(result.date or "")
     most = 1 if result.scenario == "SingleStream" else settings.get("max_concurrency")
     return {
-        "date": time.strftime("%Y%m%d-%H%M%S", ended_at),
+        "date": f"{ended_at.astimezone():%Y%m%d-%H%M%S}",
         "endpoint_type": result.backend,
         "backend": result.backend,
         "label": settings.get("title"),
         "model_id": result.model,
         "tokenizer_id": settings.get("tokenizer"),
         "num_prompts": len(records),
-        "request_rate": settings.get("request_rate") or rate_asked or "inf",
+        "request_rate": run.arrival_rate or "inf",
         "burstiness": settings.get("burstiness") or 1.0,
         "max_concurrency": settings.get("concurrency") or most,
         "duration": duration_s,

@@ -214,6 +214,22 @@ def test_other_work_is_refused_unless_it_is_allowed(make, gate, command):
     assert gate(base, make("moved", "Server", roomy(1, 150), settings=moved)).status == 0
 
 
+def test_a_workloads_flags_must_match_though_its_lengths_are_close(make, gate):
+    def bench(name, **changes):
+        settings = {"load": "even", "kind": "synthetic", "input_len": 100} | changes
+        return make(name, "Bench", roomy(0, 20), settings=settings)
+
+    base = bench("base")
+    for key, value, message in (
+        ("input_len", 85, "its --input-len is 85, not 100"),
+        ("history", "recorded", "its --history is recorded, not unset"),
+        ("max_concurrency", 2, "its --max-concurrency is 2, not unset"),
+    ):
+        refused = gate(base, bench(key, **{key: value}))
+        assert (refused.status, message in refused.err) == (2, True), key
+    assert gate(base, bench("defaults", turns=1, prefix_groups=1, think_time=0)).status == 0
+
+
 def test_json_and_junit_hold_the_verdicts(make, command, tmp_path):
     base, slow = make("base", "Server"), make("s<\x1b", "Server", seed=1, slowdown=1.2)
     flags = "--fail-on-regression=5 --json=out.json --junit=out.xml"

@@ -44,10 +44,12 @@ def test_vllms_figures_follow_vllms_definitions(command, tmp_path):
         window={"start_s": 1, "end_s": 2},
         settings={"request_rate": 2.5, "limits": {"ttft_limit_ms": 200}},
         speculation=speculation,
+        date="2020-02-03T04:05:06+00:00",
     )
     assert command("export", folder, "--output", "out.json").status == 0
 
     found = json.loads(Path("out.json").read_text())
+    assert found["date"].startswith("2020020")  # In any time zone.
     expected = {
         "request_rate": 2.5,
         "num_prompts": 3,
