@@ -26,7 +26,7 @@ lint: .venv/installed-dev
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("This needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv --without-pip .venv
 	$(PYTHON) -m pip --python $(BIN)/python install --quiet '$(QUICK_PIP)' || $(PYTHON) -m venv .venv
-	$(PIP) --no-compile --constraint requirements.txt numba ml-dtypes
+	$(PIP) --no-compile --constraint requirements.txt numba ml-dtypes msgspec
 	@$(MAKE) --no-print-directory --jobs 2 kernels packages
 	@touch $@
 
