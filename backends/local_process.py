@@ -147,6 +147,7 @@ def _describe(model: str, engine: Engine) -> BackendInfo:
         settings=asdict(engine.config) | {"gpu": engine.gpu},
         deviations=[Finding("speculation", text) for text in engine.deviations],
         warnings=engine.warnings,
+        faster=engine.faster,
     )
 
 

@@ -169,6 +169,8 @@ class BackendInfo:
     """The setting for the context length, which error messages name."""
     max_concurrency: int | None = None
     """The most requests that it can have in flight."""
+    faster: str | None = None
+    """One line on settings that would be faster on this machine."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

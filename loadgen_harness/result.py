@@ -269,6 +269,8 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     reasons: list[Finding]
     deviations: list[Finding]
     warnings: list[Finding] = []
+    faster: str | None = None
+    """The backend's advice on settings that would be faster."""
     request_counts: RequestCounts = msgspec.field(name="requests")
     tokens: TokenCounts
     retokenized: int = 0

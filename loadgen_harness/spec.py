@@ -30,7 +30,7 @@ from loadgen_harness.flags import (
 RUNNERS = ("cpu", "torch")
 DEVICES = ("cpu", "cuda", "mps")
 DTYPES = ("float32", "bfloat16", "float16")
-QUANTIZATIONS = ("none", "int8")
+QUANTIZATIONS = ("none", "int8", "w8a8")
 DIVISIONS = ("closed", "open")
 
 _SHORT_DTYPES = dict(zip(("fp32", "bf16", "fp16"), DTYPES, strict=True))
@@ -339,7 +339,7 @@ class EngineSpec(Spec):
     )
     quantization: str | None = flag(
         None,
-        "round the weights as they load; int8 is for the cpu runner (default: none)",
+        "for the cpu runner: int8 rounds the weights, and w8a8 their inputs too (default: none)",
         choices=QUANTIZATIONS,
     )
 

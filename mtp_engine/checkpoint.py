@@ -168,8 +168,11 @@ class Tensors:
         names = sorted(name for name in self._files if name.endswith(ending))
         return names[0].removesuffix(ending) if names else None
 
+    def shards(self) -> list[Path]:
+        return _shards(self.folder)
+
     def file_bytes(self) -> int:
-        return sum(shard.stat().st_size for shard in _shards(self.folder))
+        return sum(shard.stat().st_size for shard in self.shards())
 
     def require_plain_floats(self) -> None:
         """Refuse 8-bit floats: they mean nothing without scales, yet would be converted."""

@@ -14,9 +14,12 @@ _INSTALL = "Install it with `pip install torch`."
 def choose_runner(folder: Path, options: EngineConfig) -> str:
     _refuse_quantized(folder)
     reason = _asks_for_torch(options)
-    if options.quantization == "int8":
+    if options.quantization not in (None, "none"):
+        flag = f"--quantization {options.quantization}"
         if reason:
-            raise ValueError(f"--quantization int8 is for the cpu runner. Leave out {reason}.")
+            raise ValueError(f"{flag} is for the cpu runner. Leave out {reason}.")
+        if options.dtype == "bfloat16":
+            raise ValueError(f"{flag} has its own arithmetic. Leave out --dtype bfloat16.")
         return "cpu"
     if options.runner == "cpu":
         if reason:
@@ -38,7 +41,7 @@ def choose_runner(folder: Path, options: EngineConfig) -> str:
 def _asks_for_torch(options: EngineConfig) -> str | None:
     if options.device not in (None, "cpu"):
         return f"--device {options.device}"
-    if options.dtype not in (None, "float32"):
+    if options.dtype not in (None, "float32", "bfloat16"):
         return f"--dtype {options.dtype}"
     return "--runner torch" if options.runner == "torch" else None
 

@@ -28,6 +28,8 @@ class Engine:
         """The name of the CUDA device in use, if any."""
         self.warnings = loaded.warnings
         """What the user should know of the set-up, such as an option that could not be met."""
+        self.faster = loaded.faster
+        """Advice on a faster arithmetic, while the exact one is in use."""
         self._runner, self._model, self._head = loaded.runner, loaded.model, loaded.head
         capacity = self._runner.capacity
         drafts = partial(speculation.draft_count, config.speculative_steps, self._runner.cheap_rows)

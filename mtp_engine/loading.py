@@ -48,6 +48,7 @@ class Loaded:
     config: EngineConfig
     """The options with defaults filled in. `speculative_steps` stays None if it adapts."""
     warnings: list[str]
+    faster: str | None
 
 
 def load(name: str, options: EngineConfig) -> Loaded:
@@ -98,7 +99,7 @@ def load(name: str, options: EngineConfig) -> Loaded:
         delayed_sampling=traits.delayed_sampling if delayed is None else delayed,
     )
     runner, worker = loader.start(capacity, bool(config.prompt_lookup))
-    return Loaded(runner, worker, model, head, traits.gpu, config, warnings)
+    return Loaded(runner, worker, model, head, traits.gpu, config, warnings, traits.faster)
 
 
 def _fit_recurrent_state(options: EngineConfig, most: int, warnings: list[str]) -> EngineConfig:

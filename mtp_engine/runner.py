@@ -59,6 +59,8 @@ class Traits:
     delayed_sampling: bool
     cache_share: float
     """The KV cache's and recurrent state's share of the memory that the weights leave free."""
+    faster: str | None = None
+    """Advice on a faster arithmetic, while the exact one is in use."""
 
 
 class DraftHead(Protocol):

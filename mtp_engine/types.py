@@ -57,9 +57,9 @@ class EngineConfig:
     """By default "torch" if there is a GPU or "cpu" lacks the architecture."""
     device: str | None = None
     dtype: str | None = None
-    """The compute and KV cache dtype. By default float32, but the checkpoint's on a GPU."""
+    """Of the products, and of torch's KV cache. By default float32, but a GPU's is as stored."""
     quantization: str = "none"
-    """With "int8", the cpu runner rounds the weights as they load."""
+    """With "int8" the cpu runner rounds the weights to 8 bits, and with "w8a8" their inputs too."""
     prefix_cache: bool = False
     """Reuse the KV pages of earlier requests that began alike, and had the same `cache_salt`."""
 

@@ -1,4 +1,4 @@
-"""How `make test` shares the tests among its workers."""
+"""How `make test` shares the tests among its workers, and what all tests need."""
 
 from pathlib import Path
 
@@ -18,6 +18,14 @@ SLOWEST = [
     "mtp_engine/test_heads.py",
 ]
 """These start first, so that no worker is left alone with one at the end."""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_rounded_weights(tmp_path_factory):
+    """Keep the tests' rounded weights out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MTP_ENGINE_CACHE_DIR", str(tmp_path_factory.mktemp("rounded")))
+        yield
 
 
 def group_of(item):

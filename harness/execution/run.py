@@ -149,6 +149,7 @@ class Run:
             reasons=[*reasons, *failure_reasons(log.records)],
             deviations=list(self._deviations(speculation)),
             warnings=[*verdict.warnings, *self._warnings(speculation)],
+            faster=info.faster if info else None,
             resumed=log.resumed,
             **vars(verdict.metrics),
             endpoints=by_endpoint(log.records, verdict.metrics),

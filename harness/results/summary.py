@@ -29,6 +29,7 @@ def print_summary(result: RunResult, folder: Path | None, score: Score | None) -
         *_endpoints(result),
         *_replay(result),
         *([indent(format_score(score), "  ")] if score else []),
+        *([_line("Faster", result.faster)] if result.faster and result.is_timed else []),
         *(_line("Deviation", text) for text in result.deviations),
         *(_line("Warning", text) for text in result.warnings),
         *(

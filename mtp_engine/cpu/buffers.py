@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from mtp_engine.cpu.kernels.tile import PANEL
+from mtp_engine.cpu.kernels.tile import GROUP, PANEL
 
 _ALIGNMENT = 64
 _ARENA_BYTES = 64 << 20
@@ -32,8 +32,8 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]
 
 
 def activations(rows: int, columns: int) -> NDArray[np.float32]:
-    """Allocate a matrix whose rows are padded to whole panels."""
-    width = round_up(columns, PANEL)
+    """Allocate a matrix whose rows are padded to whole groups, and so to whole panels."""
+    width = round_up(columns, GROUP)
     if width % 256 == 0:  # rows this far apart would compete for the same cache sets
         width += PANEL
     return zeros((rows, width))[:, :columns]

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from mtp_engine.cpu.buffers import activations
+from mtp_engine.cpu.kernels.tile import INT8
 from mtp_engine.cpu.layer import Layer, Workspace
 from mtp_engine.cpu.program import Program, Team
-from mtp_engine.cpu.weights import Matrix, pack, pack_int8
+from mtp_engine.cpu.weights import Matrix, Packer, pack, pack_int8
 from mtp_engine.heads import Eagle3, HeadCheckpoint
 from mtp_engine.model_config import read_norm
 from mtp_engine.runner import Span
@@ -32,7 +33,8 @@ class CpuHead:
     ) -> None:
         self._team, self._head, self._batch = team, head, target.batch
         # Rounding a head changes only its guesses, but MLPerf forbids it for a reference head.
-        space = Workspace(head.config, target.capacity, target.batch, int8=head.self_trained)
+        packer = Packer(INT8 if head.self_trained else None)
+        space = Workspace(head.config, target.capacity, target.batch, packer)
         self._space = space
         size, rows = head.config.hidden_size, target.capacity.rows
         self._embedded, self._state = activations(rows, size), activations(rows, size)
@@ -50,7 +52,7 @@ class CpuHead:
         if (output := head.read_output(target.config.hidden_size)) is not None:
             lm_head = pack(space.arena, output)
         elif head.vocabulary is not None:
-            rows_kept = lm_head.rows(head.vocabulary)[:, :size]
+            rows_kept = lm_head.rows(head.vocabulary)
             is_rounded = head.self_trained or lm_head.gains is not None
             lm_head = (pack_int8 if is_rounded else pack)(space.arena, rows_kept)
 

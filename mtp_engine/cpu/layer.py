@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtp_engine.checkpoint import Tensors
-from mtp_engine.cpu.buffers import Arena, activations, round_up, zeros
+from mtp_engine.cpu.buffers import activations, round_up, zeros
 from mtp_engine.cpu.delta import DeltaNet, DeltaSpace, state_sizes
 from mtp_engine.cpu.kernels.attention import ATTENTION, PAGE_SIZE
 from mtp_engine.cpu.kernels.dispatch import OP_ATTENTION, OP_CACHE_WRITE
 from mtp_engine.cpu.kernels.linear import ADD, SWIGLU
 from mtp_engine.cpu.kernels.tile import PANEL, TILE_ROWS
 from mtp_engine.cpu.program import Program
-from mtp_engine.cpu.weights import Matrix, interleave, pack, pack_int8, stack
+from mtp_engine.cpu.weights import Packer, interleave, stack
 from mtp_engine.model_config import ModelConfig, read_norm
 from mtp_engine.rope import rotations
 from mtp_engine.runner import Capacity, Span
@@ -91,10 +91,11 @@ class Workspace:
     """The buffers that the layers of one model share."""
 
     def __init__(
-        self, config: ModelConfig, capacity: Capacity, batch: CpuBatch, int8: bool = False
+        self, config: ModelConfig, capacity: Capacity, batch: CpuBatch, packer: Packer | None = None
     ) -> None:
         self.config, self.capacity, self.batch = config, capacity, batch
-        self.arena, self._int8 = Arena(), int8
+        self.pack = packer or Packer()
+        self.arena = self.pack.arena
         self.caches: list[Floats] = []
         rows, heads = capacity.rows, config.heads
         self.residual = activations(rows, config.hidden_size)
@@ -106,13 +107,6 @@ class Workspace:
         self.gated = activations(rows, config.intermediate_size)
         self.rotations = rotations(config.rope, capacity.context_length)
         self.delta = DeltaSpace(config.delta, capacity) if config.delta else None
-
-    def pack(
-        self, weight: NDArray[Any], bias: Floats | None = None, *, energy: Floats | None = None
-    ) -> Matrix:
-        if self._int8:
-            return pack_int8(self.arena, weight, bias, energy)
-        return pack(self.arena, weight, bias)
 
 
 class _Attention:

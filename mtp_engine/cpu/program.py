@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mtp_engine.cpu.buffers import activations, address, zeros
+from mtp_engine.cpu.buffers import address, round_up, zeros
 from mtp_engine.cpu.kernels.dispatch import BOARD_BYTES, OP_BYTES, OP_LINEAR, OP_ROWWISE, work
 from mtp_engine.cpu.kernels.linear import LINEAR, STORE
+from mtp_engine.cpu.kernels.memory import FLOAT
 from mtp_engine.cpu.kernels.rowwise import ROWWISE
+from mtp_engine.cpu.kernels.tile import DOTS, FP32, GROUP, GROUP_BYTES, compile_tiles
 from mtp_engine.cpu.weights import Matrix
 from mtp_engine.types import Floats
 
@@ -23,7 +25,7 @@ class Program:
         self._operands: list[NDArray[Any]] = []  # the table holds only their addresses
         self.address = address(self._table)
         self.length = 0
-        self._rounded: dict[tuple[int, int], Floats] = {}
+        self._rounded: dict[tuple[int, int, int], Floats] = {}
 
     def __add__(self, other: "Program") -> "Program":
         both = Program()
@@ -51,13 +53,15 @@ class Program:
     def linear(
         self, rows: Counter, x: Floats, matrix: Matrix, out: Floats, mode: int = STORE
     ) -> None:
-        if matrix.gains is not None:
-            x = self._round(rows, x, matrix.gains)
+        compile_tiles(matrix.storage)
+        if matrix.storage in DOTS:
+            x = self._round(rows, x, matrix)
         self.append(
             LINEAR,
             kind=OP_LINEAR,
             rows=rows,
             x=x,
+            row_bytes=x.strides[-2],
             out=out,
             weights=matrix.panels,
             storage=matrix.storage,
@@ -80,15 +84,23 @@ class Program:
         size = x.shape[1]
         self.append(ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, sources=sources)
 
-    def _round(self, rows: Counter, x: Floats, gains: Floats) -> Floats:
-        """Quantize `x` for an int8 matrix, into a buffer that all inputs of its shape share."""
-        height, size = shape = x.shape
-        pairs = len(gains) // 2
-        if shape not in self._rounded:
-            self._rounded[shape] = activations(height, pairs + 1)
-        out = self._rounded[shape]
+    def _round(self, rows: Counter, x: Floats, matrix: Matrix) -> Floats:
+        """Round `x` for a dot product, into a buffer that all inputs of its kind share."""
+        height, size, _ = kind = (*x.shape, matrix.storage)
+        if kind not in self._rounded:
+            groups, spaced = -(-size // GROUP), round_up(height, 32) + 8  # for the cache's sets
+            self._rounded[kind] = zeros((groups + 1, spaced, GROUP_BYTES[matrix.storage] // FLOAT))
+        out = self._rounded[kind]
         self.append(
-            ROWWISE, kind=OP_ROWWISE, rows=rows, x=x, out=out, size=size, weight=gains, pairs=pairs
+            ROWWISE,
+            kind=OP_ROWWISE,
+            rows=rows,
+            x=x,
+            out=out,
+            size=size,
+            weight=matrix.gains,
+            storage=matrix.storage,
+            row_bytes=out.strides[1],
         )
         return out
 
@@ -103,6 +115,7 @@ class Team:
         self._leader = address(self._board), address(self._scratch[0])
         self._closed = False
         self._wake_ups = [threading.Event() for _ in range(threads - 1)]
+        compile_tiles(FP32)  # for attention
         self.run(Program())  # compile here, not in every helper at once
         self._helpers = [
             threading.Thread(target=self._help, args=pair, name="kernel-helper", daemon=True)

@@ -1,7 +1,8 @@
 """The target model on the CPU, and its set-up."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +13,14 @@ from mtp_engine.cpu.calibration import calibrate
 from mtp_engine.cpu.delta import state_sizes
 from mtp_engine.cpu.head import CpuHead
 from mtp_engine.cpu.kernels.attention import PAGE_SIZE
+from mtp_engine.cpu.kernels.dot import best_dot
 from mtp_engine.cpu.kernels.memory import FLOAT
-from mtp_engine.cpu.kernels.tile import TILE_ROWS
+from mtp_engine.cpu.kernels.simd import FEATURES
+from mtp_engine.cpu.kernels.tile import BF16_PAIRS, DOTS, INT8, TILE_ROWS, W8A8
 from mtp_engine.cpu.layer import CpuBatch, Energies, Layer, Workspace, page_floats, scratch_floats
 from mtp_engine.cpu.program import Program, Team
-from mtp_engine.cpu.weights import int8_bytes, pack
+from mtp_engine.cpu.rounded import RoundedFile
+from mtp_engine.cpu.weights import Packer, int8_bytes, pack
 from mtp_engine.heads import HeadCheckpoint
 from mtp_engine.model_config import (
     ModelConfig,
@@ -30,6 +34,17 @@ from mtp_engine.runner import MOST_RESIDENT_BYTES, Capacity, ForwardOutput, Span
 from mtp_engine.types import EngineConfig, Floats
 from mtp_engine.work import Launched, Work, Worker
 
+_STORAGE = {"bfloat16": BF16_PAIRS, "int8": INT8, "w8a8": W8A8}
+_EIGHT_BITS = (INT8, W8A8)
+
+
+def faster_modes(features: Set[str]) -> str:
+    """Name the flags that beat exact arithmetic on a CPU."""
+    bfloats, quads = (best_dot(DOTS[storage], features).name for storage in (BF16_PAIRS, W8A8))
+    flags = [] if bfloats == "portable" else ["--dtype bfloat16"]
+    flags.append(f"--quantization {'w8a8' if quads in ('vpdpbusd', 'sdot') else 'int8'}")
+    return f"{' or '.join(flags)} suits this CPU, but changes replies"
+
 
 class CpuRunner:
     cheap_rows = 2 * TILE_ROWS
@@ -41,22 +56,23 @@ class CpuRunner:
         head: HeadCheckpoint | None,
         capacity: Capacity,
         threads: int,
-        int8: bool,
+        storage: int | None,
     ) -> None:
         self.capacity, self._threads = capacity, threads
         self._batch = batch = CpuBatch(capacity)
-        self._space = space = Workspace(config, capacity, batch, int8)
+        on_disk = RoundedFile(tensors, storage) if storage in _EIGHT_BITS else None
+        ready = on_disk.read() if on_disk else []
+        self._space = space = Workspace(config, capacity, batch, Packer(storage, ready))
         self._program = program = Program()
         size = config.hidden_size
 
         embedding, output = read_tables(config, tensors)
-        self._embedding = pack(space.arena, embedding)
-        lm_head, energies = self._embedding, [Energies()] * config.layers
-        if int8:
+        self._embedding = pack(space.arena, embedding) if on_disk else space.pack(embedding)
+        energies, energy = [Energies()] * config.layers, None
+        if on_disk and not ready:
             energies, energy = calibrate(config, tensors, self._embedding, threads)
-            lm_head = space.pack(output, energy=energy)
-        elif output is not embedding:
-            lm_head = space.pack(output)
+        is_shared = output is embedding and not on_disk
+        lm_head = self._embedding if is_shared else space.pack(output, energy=energy)
         del embedding, output
         self._hidden = activations(capacity.rows, size)
         self._logits = activations(capacity.outputs, config.vocab_size)
@@ -78,6 +94,8 @@ class CpuRunner:
         program.norm(batch.rows, space.residual, norm, config.norm_eps, self._hidden)
         program.copy(batch.output_count, self._hidden, space.normed, batch.output_rows)
         program.linear(batch.output_count, space.normed, lm_head, self._logits)
+        if on_disk and not ready:
+            on_disk.write(space.pack.packed)
 
         shapes = [config, head.config] if head else [config]
         scratch = max(scratch_floats(shape, capacity.context_length) for shape in shapes)
@@ -123,16 +141,22 @@ class CpuLoader:
     )
 
     def __init__(self, folder: Path, options: EngineConfig, threads: int) -> None:
-        self._threads, self._int8 = threads, options.quantization == "int8"
+        dtype = options.dtype or "float32"
+        self._threads = threads
+        self._storage = _STORAGE.get(options.quantization) or _STORAGE.get(dtype)
+        faster = None if self._storage else faster_modes(FEATURES)
+        self.traits = replace(self.traits, dtype=dtype, faster=faster)
         self._model = read_model_config(folder)
         self.weight_bytes = self._loaded_bytes(2 * self._model.least_parameters)
         self.free_memory = host.free_memory()
 
     def _loaded_bytes(self, stored: int) -> int:
         """Size the weights. In int8 the embedding stays as stored, and a tied output is a copy."""
-        if not self._int8:
-            return stored
         model = self._model
+        if self._storage == BF16_PAIRS:
+            return 2 * model.least_parameters
+        if self._storage is None:
+            return stored
         table = model.vocab_size * model.hidden_size
         rounded = model.least_parameters - (0 if model.tied_embeddings else table)
         return int8_bytes(rounded) + stored * table // model.least_parameters
@@ -156,6 +180,6 @@ class CpuLoader:
 
     def start(self, capacity: Capacity, look_up: bool) -> tuple[CpuRunner, Worker]:
         runner = CpuRunner(
-            self._model, self._tensors, self._head, capacity, self._threads, self._int8
+            self._model, self._tensors, self._head, capacity, self._threads, self._storage
         )
         return runner, partial(runner.launch, look_up=look_up)

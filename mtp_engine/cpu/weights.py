@@ -1,4 +1,4 @@
-"""Weight matrices, rearranged into the panels that the kernels stream, and rounded to int8."""
+"""Weight matrices, rearranged into the panels that the kernels stream, and rounded if asked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +11,19 @@ from numpy.typing import NDArray
 
 from mtp_engine.cpu.buffers import Arena, round_up
 from mtp_engine.cpu.kernels.memory import FLOAT
-from mtp_engine.cpu.kernels.simd import LANES
-from mtp_engine.cpu.kernels.tile import BF16, FP16, FP32, GROUP, INT8, PANEL, PLANES
+from mtp_engine.cpu.kernels.simd import LANES, LEAST_BFLOAT
+from mtp_engine.cpu.kernels.tile import (
+    BF16,
+    BF16_PAIRS,
+    FP16,
+    FP32,
+    GROUP,
+    GROUP_STEPS,
+    INT8,
+    PANEL,
+    PLANES,
+    W8A8,
+)
 from mtp_engine.types import Floats, ModelError
 
 _STORAGE = {
@@ -20,6 +31,8 @@ _STORAGE = {
     np.dtype(np.float16): FP16,
     np.dtype(bfloat16): BF16,
     np.dtype(np.int16): INT8,  # two weights in each
+    np.dtype(np.int32): W8A8,  # four
+    np.dtype(np.uint32): BF16_PAIRS,
 }
 _PANELS_PER_COPY = 64
 _PAGE_BYTES = 4096
@@ -30,7 +43,7 @@ _PAGE_BYTES = 4096
 class Matrix:
     panels: NDArray[Any]
     """[PLANES, panel, place, PANEL]"""
-    depth: int
+    inputs: int
     bias: NDArray[np.float32]
     """[panel, PANEL]; in int8, each panel's scales follow."""
     storage: int
@@ -40,16 +53,30 @@ class Matrix:
     """In int8, what each input is multiplied by."""
 
     def rows(self, indices: NDArray[np.int64]) -> NDArray[Any]:
-        """Look up rows of the original matrix, as for an embedding.
-
-        Those of an int8 matrix are padded with zeros to whole groups.
-        """
+        """Look up rows of the original matrix, as for an embedding."""
         by_plane = self.panels[:, indices // PANEL, :, self.slots[indices % PANEL]]
-        rows = by_plane.swapaxes(1, 2).reshape(len(indices), -1)[:, : self.depth]
-        if self.gains is None:
-            return rows
-        scales = self.bias.reshape(len(self.bias), -1, PANEL)[indices // PANEL, 1:, indices % PANEL]
-        return np.ascontiguousarray(rows).view(np.int8) * scales.repeat(GROUP, axis=1) * self.gains
+        rows = by_plane.swapaxes(1, 2).reshape(len(indices), -1)
+        if self.storage == BF16_PAIRS:
+            rows = np.ascontiguousarray(rows).view(bfloat16)
+        elif self.gains is not None:
+            by_group = self.bias.reshape(len(self.bias), -1, PANEL)
+            scales = by_group[indices // PANEL, 1:, indices % PANEL].repeat(GROUP, axis=1)
+            rows = np.ascontiguousarray(rows).view(np.int8) * scales * self.gains
+        return rows[:, : self.inputs]
+
+    @property
+    def depth(self) -> int:
+        """Count the steps of a product. A rounded matrix has whole groups."""
+        if self.storage not in GROUP_STEPS:
+            return self.inputs
+        return -(-self.inputs // GROUP) * GROUP_STEPS[self.storage]
+
+
+def take_panels(arena: Arena, count: int, places: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    size = count * places * PANEL
+    stagger = (_PAGE_BYTES // PLANES - size * dtype.itemsize) % _PAGE_BYTES // dtype.itemsize
+    planes = arena.take((PLANES, size + stagger), dtype)[:, :size]
+    return planes.reshape(PLANES, count, places, PANEL)
 
 
 def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
@@ -64,10 +91,7 @@ def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -
     if depth % PLANES:
         bits = np.pad(bits, [(0, 0), (0, places * PLANES - depth)])
     bits = bits.reshape(-1, PANEL, places, PLANES)
-    size = len(bits) * places * PANEL
-    stagger = (_PAGE_BYTES // PLANES - size * bits.itemsize) % _PAGE_BYTES // bits.itemsize
-    planes = arena.take((PLANES, size + stagger), bits.dtype)[:, :size]
-    panels = planes.reshape(PLANES, len(bits), places, PANEL)
+    panels = take_panels(arena, len(bits), places, bits.dtype)
     for start in range(0, len(bits), _PANELS_PER_COPY):
         part = slice(start, start + _PANELS_PER_COPY)
         panels[:, part] = bits[part, order].transpose(3, 0, 2, 1)
@@ -77,20 +101,58 @@ def pack(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -
     return Matrix(panels.view(weight.dtype), depth, padded_bias, storage, np.argsort(order))
 
 
+def pack_bfloat16(arena: Arena, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
+    """Pack a weight for inputs in bfloat16. It is rounded too, unless it is stored so."""
+    inputs = weight.shape[1]
+    if missing := -inputs % GROUP:
+        weight = np.pad(weight, [(0, 0), (0, missing)])
+    matrix = pack(arena, np.ascontiguousarray(weight, bfloat16).view(np.uint32), bias)
+    least = np.array(LEAST_BFLOAT, bfloat16).view(np.uint16)
+    for start in range(0, len(matrix.bias), _PANELS_PER_COPY):
+        for bits in matrix.panels[:, start : start + _PANELS_PER_COPY].view(np.uint16):
+            bits[bits & 0x7FFF < least] = 0
+    matrix.bias[np.abs(matrix.bias) < LEAST_BFLOAT] = 0
+    return replace(matrix, inputs=inputs)
+
+
 def pack_int8(
     arena: Arena,
     weight: NDArray[Any],
     bias: NDArray[Any] | None = None,
     energy: Floats | None = None,
+    storage: int = INT8,
 ) -> Matrix:
     """Round each group of weights to 255 levels, which halves what a 16-bit matrix streams."""
     levels, scales, gains = round_matrix(weight, energy)
-    matrix = pack(arena, levels.view(np.int16), bias)
+    matrix = pack(arena, levels.view(f"i{GROUP // GROUP_STEPS[storage]}"), bias)
     panels, groups = len(matrix.bias), scales.shape[1]
     by_panel = _pad(scales, PANEL).reshape(panels, PANEL, groups).swapaxes(1, 2)
     both = arena.take((panels, (1 + groups) * PANEL), np.float32)
     np.concatenate([matrix.bias, by_panel.reshape(panels, -1)], axis=1, out=both)
-    return replace(matrix, bias=both, gains=gains)
+    return replace(matrix, inputs=weight.shape[1], bias=both, gains=gains)
+
+
+class Packer:
+    """Packs a model's matrices, rounding them to `storage` if that is given."""
+
+    def __init__(self, storage: int | None = None, ready: Sequence[Matrix] = ()) -> None:
+        """`ready` is what an earlier packer made of the same weights, in the same order."""
+        self.arena, self.storage, self._ready = Arena(), storage, ready
+        self.packed: list[Matrix] = []
+
+    def __call__(
+        self, weight: NDArray[Any], bias: Floats | None = None, *, energy: Floats | None = None
+    ) -> Matrix:
+        if self._ready:
+            matrix = self._ready[len(self.packed)]
+        elif self.storage is None:
+            matrix = pack(self.arena, weight, bias)
+        elif self.storage == BF16_PAIRS:
+            matrix = pack_bfloat16(self.arena, weight, bias)
+        else:
+            matrix = pack_int8(self.arena, weight, bias, energy, self.storage)
+        self.packed.append(matrix)
+        return matrix
 
 
 def int8_bytes(weights: int) -> int:

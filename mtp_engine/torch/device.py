@@ -47,6 +47,18 @@ class Device:
         self.name = name
         self.widest_float = torch.float32 if name == "mps" else torch.float64
 
+    def has_bfloat16(self) -> bool:
+        """Tell whether the hardware computes in bfloat16. Older GPUs emulate it, or fail."""
+        if self.name == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return self.name == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)
+
+    def default_dtype(self, stored: str) -> str:
+        """Choose a checkpoint's own dtype on a GPU that has it. float16 could overflow instead."""
+        if stored == "bfloat16":
+            return stored if self.has_bfloat16() else "float32"
+        return stored if stored == "float16" and self.name != "cpu" else "float32"
+
     def free_memory(self) -> int:
         if self.name == "cuda":
             torch.cuda.empty_cache()

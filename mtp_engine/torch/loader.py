@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from loadgen_harness.spec import DTYPES
 from mtp_engine.checkpoint import Tensors, read_json
 from mtp_engine.heads import HeadCheckpoint
 from mtp_engine.model_config import Outline
@@ -26,7 +25,7 @@ class TorchLoader:
         with architecture.as_model_error(folder):
             self._config = architecture.parse_config(read_json(folder / "config.json"), folder)
             stored = str(self._config.dtype).removeprefix("torch.")
-            dtype = options.dtype or (stored if stored in DTYPES and not on_cpu else "float32")
+            dtype = options.dtype or self._device.default_dtype(stored)
             self._dtype = getattr(torch, dtype)
             skeleton = architecture.skeleton(self._config, self._dtype)
         self.weight_bytes = architecture.weight_bytes(skeleton)

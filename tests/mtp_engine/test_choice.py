@@ -9,6 +9,7 @@ import torch
 
 from mtp_engine import Engine, EngineConfig, ModelError, host
 from mtp_engine.choice import choose_runner
+from mtp_engine.torch.device import Device
 from tests.mtp_engine import tiny
 
 
@@ -30,18 +31,27 @@ NEEDS_TORCH = [
     {"config": {"partial_rotary_factor": 0.5}},
     {"runner": "torch"},
     {"device": "cuda"},
-    {"dtype": "bfloat16"},
+    {"dtype": "float16"},
+    {"dtype": "bfloat16", "config": {"hidden_act": "gelu"}},
 ]
 
 
-@pytest.mark.parametrize("case", [*NEEDS_TORCH, {"gpu": True}], ids=str)
+@pytest.mark.parametrize(
+    "case", [*NEEDS_TORCH, {"gpu": True}, {"gpu": True, "dtype": "bfloat16"}], ids=str
+)
 def test_the_choice_of_the_other_runner(choose, case):
     assert choose(**case) == "torch"
 
 
 @pytest.mark.parametrize(
     "case",
-    [{}, {"dtype": "float32"}, {"gpu": True, "device": "cpu"}, {"gpu": True, "runner": "cpu"}],
+    [
+        {},
+        {"dtype": "float32"},
+        {"dtype": "bfloat16"},
+        {"gpu": True, "device": "cpu"},
+        {"gpu": True, "runner": "cpu"},
+    ],
     ids=str,
 )
 def test_the_choice_of_the_cpu_runner(choose, case):
@@ -61,6 +71,18 @@ def test_options_that_cannot_be_met_are_refused(choose, tmp_path):
         choose(runner="cpu", device="cuda")
     with pytest.raises(ValueError, match="finds no cuda device"):
         Engine(str(tmp_path), EngineConfig(device="cuda", threads=1))
+
+
+@pytest.mark.parametrize(("has_it", "chosen"), [(True, "bfloat16"), (False, "float32")])
+def test_bfloat16_is_chosen_only_on_a_gpu_that_has_it(monkeypatch, has_it, chosen):
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation: has_it or including_emulation
+    )
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: has_it)
+    for name in ("cuda", "mps"):
+        assert Device(name).default_dtype("bfloat16") == chosen
+        assert Device(name).default_dtype("float16") == "float16"
+    assert {Device("cpu").default_dtype(each) for each in ("bfloat16", "float16")} == {"float32"}
 
 
 def test_a_model_too_large_for_the_cpu_runner_is_refused_without_its_weights(choose, tmp_path):

@@ -92,7 +92,8 @@ import sys, numpy
 from mtp_engine.cpu.kernels.simd import LANES
 assert LANES == {width}
 from mtp_engine import Engine, EngineConfig, SamplingParams
-configs = [EngineConfig(runner="cpu", quantization=each) for each in ("none", "int8")]
+configs = [EngineConfig(runner="cpu", quantization=each) for each in ("none", "int8", "w8a8")]
+configs.append(EngineConfig(runner="cpu", dtype="bfloat16"))
 engines = [Engine(sys.argv[1], config) for config in configs]
 params = SamplingParams(max_new_tokens=1, return_hidden_states=True)
 numpy.save(sys.argv[2], [e.generate([{tokens}], params)[0].hidden_states for e in engines])
@@ -103,9 +104,10 @@ numpy.save(sys.argv[2], [e.generate([{tokens}], params)[0].hidden_states for e i
     command = [sys.executable, "-c", program, tmp_path, tmp_path / "states.npy"]
     subprocess.run(command, env=os.environ | settings, check=True, timeout=300)
     expected = model.model(torch.tensor([tokens])).last_hidden_state[0].numpy()
-    exact, rounded = np.load(tmp_path / "states.npy")
+    exact, *others = np.load(tmp_path / "states.npy")
     np.testing.assert_allclose(exact, expected, atol=2e-4)
-    assert np.linalg.norm(rounded - expected) < 0.05 * np.linalg.norm(expected)
+    for rounded in others:
+        assert np.linalg.norm(rounded - expected) < 0.05 * np.linalg.norm(expected)
 
 
 def test_a_vector_width_that_the_kernels_lack_is_refused(tiny_folder):

@@ -5,10 +5,8 @@ claims tasks until none is left. Nobody waits for a thread that has claimed noth
 that is asleep or descheduled costs only its share of the work.
 """
 
-import hashlib
 import platform
 from collections.abc import Callable
-from pathlib import Path
 from typing import cast
 
 from llvmlite import ir
@@ -31,6 +29,7 @@ from mtp_engine.cpu.kernels.memory import (
     kernel,
     primitive,
     record,
+    source_digest,
 )
 from mtp_engine.cpu.kernels.rowwise import ROWWISE, count_rows, run_rowwise
 from mtp_engine.cpu.kernels.simd import LANES
@@ -100,9 +99,7 @@ def _claim_tasks(board: int, scratch: int) -> bool:
 
 
 def _compile_entry() -> Callable[[int, int, int, int, int], None]:
-    # Numba's disk cache watches only this file, but its key covers a closure's values.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    digest = hashlib.sha256(sources).hexdigest()
+    digest = source_digest()
 
     def work(board: int, scratch: int, program: int, length: int, threads: int) -> None:
         """Lead through a program or, given none, help until there has been no work for a while."""

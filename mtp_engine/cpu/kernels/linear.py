@@ -1,10 +1,9 @@
 """Linear layers over packed weights. A task is a run of panels, for all rows."""
 
-from mtp_engine.cpu.kernels.memory import Record, int64, integer, kernel, layout
+from mtp_engine.cpu.kernels.memory import FLOAT, Record, int64, integer, kernel, layout
 from mtp_engine.cpu.kernels.simd import VECTOR_BYTES, exp, load, splat, store
 from mtp_engine.cpu.kernels.tile import (
-    BF16,
-    FP16,
+    PAIRED,
     PAIRS_PANELS,
     PANEL_BYTES,
     PLANES,
@@ -17,7 +16,7 @@ STORE, ADD, SWIGLU = range(3)
 """What becomes of a product. For SWIGLU each panel holds gate columns, then their up columns."""
 
 LINEAR = layout(
-    "kind", "rows", "x", "x_stride", "out", "out_stride",
+    "kind", "rows", "x", "x_stride", "row_bytes", "out", "out_stride",
     "weights", "weights_stride", "storage", "panels", "depth", "step_bytes",
     "bias", "bias_stride", "mode",
 )  # fmt: skip
@@ -64,7 +63,7 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
             op.storage,
             rows,
             op.depth,
-            (op.x + row * op.x_stride, op.x_stride),
+            (op.x + row * op.row_bytes, op.x_stride),
             (panel, op.weights_stride, op.step_bytes),
             op.bias + index * op.bias_stride,
             (scratch, PANEL_BYTES) if gated else (out + index * PANEL_BYTES, op.out_stride),
@@ -83,7 +82,7 @@ def _multiply_pair(op: Record, index: int, gap: int, scratch: int) -> None:
     multiply_pair(
         op.storage,
         op.depth,
-        op.x,
+        (op.x, op.x_stride),
         (panel, op.weights_stride, op.step_bytes),
         op.bias + index * op.bias_stride,
         (scratch, PANEL_BYTES) if gated else (op.out + index * PANEL_BYTES, gap * PANEL_BYTES),
@@ -99,12 +98,12 @@ def _multiply_pair(op: Record, index: int, gap: int, scratch: int) -> None:
 def run_linear(op: Record, task: int, tasks: int, scratch: int) -> None:
     rows = integer(op.rows, 0)
     start, end = op.panels * task // tasks, op.panels * (task + 1) // tasks
-    if PAIRS_PANELS and rows == 1 and op.storage in (FP16, BF16):
+    if PAIRS_PANELS and rows == 1 and op.storage in PAIRED:
         half = (end - start) // 2  # pairs from the two halves keep every stream unbroken
         for index in range(start, start + half):
             _multiply_pair(op, index, half, scratch)
         start += 2 * half
-    block = max(_BLOCK_BYTES // (op.x_stride * TILE_ROWS), 4) * TILE_ROWS
+    block = max(_BLOCK_BYTES // (op.depth * FLOAT * TILE_ROWS), 4) * TILE_ROWS
     for first in range(0, rows, block):
         for index in range(start, end):
             _multiply_panel(op, index, first, min(first + block, rows), scratch)

@@ -4,7 +4,9 @@ Kernels take addresses rather than arrays, so that a whole forward pass can be a
 which any thread may pick up without Python.
 """
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -22,6 +24,15 @@ Record = Any
 
 int64 = cast(Callable[[int], int], np.int64)
 """Hides that an argument is a constant, for each of which Numba would compile the callee anew."""
+
+
+def source_digest(folder: Path = Path(__file__).parent) -> str:
+    """Hash the Python files under a folder, by default the kernels.
+
+    Numba's disk cache watches only a function's own file, but its key covers a closure's values.
+    """
+    sources = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest()
 
 
 def kernel(function: F) -> F:
@@ -68,6 +79,12 @@ def pointer_to(builder: ir.IRBuilder, address: ir.Value, target: ir.Type) -> ir.
 def floats(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     """View `address` as a float32 array. Indexing it is not checked."""
     return pointer_to(builder, address, ir.FloatType())
+
+
+@primitive(types.CPointer(types.int32), types.int64)
+def words(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """View `address` as an int32 array. Indexing it is not checked."""
+    return pointer_to(builder, address, ir.IntType(32))
 
 
 @primitive(types.int64, types.int64, types.int64)

@@ -5,21 +5,37 @@ import operator
 import os
 import platform
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, overload, register_model
 
 from mtp_engine.cpu.kernels.memory import FLOAT, call, pointer_to, primitive
 
-# NUMBA_CPU_FEATURES, where it is set, is what Numba compiles for.
-_FEATURES = set(
-    (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-)
+_ARM_FEATURES = {"asimddp": "+dotprod", "bf16": "+bf16"}
+"""By Linux's names. LLVM does not look for these."""
 
-_WIDTH = os.environ.get("MTP_ENGINE_VECTOR_WIDTH") or ("16" if "+avx512f" in _FEATURES else "8")
+
+def _features() -> frozenset[str]:
+    if config.CPU_FEATURES is not None:  # NUMBA_CPU_FEATURES, which Numba then compiles for
+        return frozenset(config.CPU_FEATURES.split(","))
+    found = set(get_host_cpu_features().split(","))
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        found.add("+dotprod")
+    if platform.machine() == "aarch64":
+        with suppress(OSError):
+            words = Path("/proc/cpuinfo").read_text().split()
+            found |= {feature for word, feature in _ARM_FEATURES.items() if word in words}
+    return frozenset(found)
+
+
+FEATURES = _features()
+
+_WIDTH = os.environ.get("MTP_ENGINE_VECTOR_WIDTH") or ("16" if "+avx512f" in FEATURES else "8")
 if _WIDTH not in ("8", "16"):
     raise ValueError(f"MTP_ENGINE_VECTOR_WIDTH is {_WIDTH!r}. Set it to 8 or 16, or unset it.")
 LANES = int(_WIDTH)
@@ -27,23 +43,16 @@ LANES = int(_WIDTH)
 
 Either width runs on any CPU, since LLVM splits a vector that is wider than the registers."""
 VECTOR_BYTES = LANES * FLOAT
-_PAIR_FEATURE, _PAIR_INSTRUCTION = {
-    8: ("+avx2", "llvm.x86.avx2.pmadd.wd"),
-    16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-}[LANES]
-_VNNI_FEATURE, _VNNI_INSTRUCTION, _VNNI_REGISTERS = {
-    8: ("+avxvnni", "{vex} vpdpwssd", "=x,x,x,0"),  # VEX cannot encode AVX-512's extra registers
-    16: ("+avx512vnni", "vpdpwssd", "=v,v,v,0"),
-}[LANES]
-_CONVERTS_HALVES = platform.machine() != "x86_64" or "+f16c" in _FEATURES
+_CONVERTS_HALVES = platform.machine() != "x86_64" or "+f16c" in FEATURES
 
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
-SHORT_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _ROUNDER = FLOATS(1.5 * 2**23)
 """Adding it leaves the nearest integer in the low bits."""
+LEAST_BFLOAT = 2.0**-50
+"""A dot product's smaller operands are made zero. Then no sum is a denormal, which x86 flushes."""
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -83,33 +92,16 @@ def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
-def emit_pair_dot(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    """Multiply `SHORT_PAIRS` and add each pair to `c`."""
-    if _VNNI_FEATURE in _FEATURES:
-        # As assembly, since on Intel's CPUs LLVM would split most of them in two again.
-        binding.initialize_native_asmparser()
-        signature = ir.FunctionType(INTS, [SHORT_PAIRS, SHORT_PAIRS, INTS])
-        text = f"{_VNNI_INSTRUCTION} $2, $1, $0"
-        return builder.asm(signature, text, _VNNI_REGISTERS, [a, b, c], side_effect=False)
-    if _PAIR_FEATURE in _FEATURES:
-        total = builder.add(c, call(builder, _PAIR_INSTRUCTION, INTS, a, b))
-        # Empty assembly keeps LLVM from regrouping the additions, and so running out of registers.
-        return builder.asm(ir.FunctionType(INTS, [INTS]), "", "=v,0", [total], side_effect=False)
-
-    def members(pairs: ir.Value, first: int) -> ir.Value:
-        lanes = INTS(list(range(first, 2 * LANES, 2)))
-        return builder.sext(builder.shuffle_vector(pairs, pairs, lanes), INTS)
-
-    even, odd = (builder.mul(members(a, first), members(b, first)) for first in (0, 1))
-    return builder.add(c, builder.add(even, odd))
-
-
 def emit_widen_fp16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     if _CONVERTS_HALVES:
         return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     # Move sign, exponent and fraction to their float32 places, then correct the exponent's bias.
     moved = builder.and_(builder.shl(builder.sext(bits, INTS), INTS(13)), INTS(~(0b111 << 28)))
     return builder.fmul(builder.bitcast(moved, FLOATS), FLOATS(2.0**112))
+
+
+def _emit_abs(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value)
 
 
 def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -129,14 +121,38 @@ store = primitive(types.void, types.int64, vector)(emit_store)
 prefetch = primitive(types.void, types.int64)(emit_prefetch)
 splat = primitive(vector, types.float32)(emit_splat)
 maximum = primitive(vector, vector, vector)(_larger)
+absolute = primitive(vector, vector)(_emit_abs)
 fma = primitive(vector, vector, vector, vector)(emit_fma)
+
+
+def _store_whole(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, bits: int) -> ir.Value:
+    """Store the nearest whole numbers, which must fit in `bits`, and return them as floats."""
+    shifted, narrow = builder.fadd(value, _ROUNDER), ir.VectorType(ir.IntType(bits), LANES)
+    whole = builder.trunc(builder.bitcast(shifted, INTS), narrow)
+    builder.store(whole, pointer_to(builder, address, narrow), align=1)
+    return builder.fsub(shifted, _ROUNDER)
 
 
 @primitive(types.void, types.int64, vector)
 def store_shorts(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
-    """Store the nearest whole numbers as int16, which must hold them."""
-    rounded = builder.bitcast(builder.fadd(value, _ROUNDER), INTS)
-    builder.store(builder.trunc(rounded, SHORTS), pointer_to(builder, address, SHORTS), align=1)
+    _store_whole(builder, address, value, 16)
+
+
+@primitive(vector, types.int64, vector)
+def store_bytes(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
+    return _store_whole(builder, address, value, 8)
+
+
+@primitive(types.void, types.int64, vector)
+def store_bfloats(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    """Round to the nearest bfloat16, or to zero below `LEAST_BFLOAT`. A NaN stays one."""
+    bits = builder.bitcast(value, INTS)
+    is_odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
+    nearest = builder.add(bits, builder.add(is_odd, INTS(0x7FFF)))
+    nearest = builder.select(builder.fcmp_unordered("uno", value, value), INTS(-1), nearest)
+    is_tiny = builder.fcmp_ordered("<", _emit_abs(builder, value), FLOATS(LEAST_BFLOAT))
+    halves = builder.lshr(builder.select(is_tiny, INTS(0), nearest), INTS(16))
+    builder.store(builder.trunc(halves, SHORTS), pointer_to(builder, address, SHORTS), align=1)
 
 
 @primitive(types.float32, vector)

@@ -1,32 +1,36 @@
 """The one matrix product, shared by linear layers and attention.
 
-A tile is up to `TILE_ROWS` rows of float32 times a panel of `PANEL` columns. The sums stay in
-registers and the panel is widened as it streams past. Every sum runs over the depth in order,
-so a row's result does not depend on which rows share its tile.
+A tile is up to `TILE_ROWS` rows times a panel of `PANEL` columns. The sums stay in registers as
+the panel streams past. Every sum runs over the depth in order, so a row's result does not depend
+on which rows share its tile. The code for each kind of panel is compiled when it is first needed.
 
 A lone row has only two vectors of sums, and each multiply-add waits for the last. With narrow
 vectors that is slower than memory, so such a row takes a pair of panels at once.
 """
 
+from collections.abc import Set
+from functools import cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from llvmlite import ir
-from numba import types
+import numpy as np
+from llvmlite import binding, ir
+from numba import cfunc, types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
-from mtp_engine.cpu.kernels.memory import FLOAT, kernel, pointer_to, primitive
+from mtp_engine.cpu.kernels import dot
+from mtp_engine.cpu.kernels.memory import FLOAT, kernel, pointer_to, primitive, source_digest
 from mtp_engine.cpu.kernels.simd import (
+    FEATURES,
     FLOATS,
     I32,
     INTS,
     LANES,
-    SHORT_PAIRS,
     SHORTS,
     VECTOR_BYTES,
     emit_fma,
     emit_load,
-    emit_pair_dot,
     emit_prefetch,
     emit_splat,
     emit_store,
@@ -38,23 +42,39 @@ PANEL_BYTES = PANEL * FLOAT
 TILE_ROWS = 12 if LANES == 16 else 6
 """Two vectors of sums per row take three quarters of the registers."""
 
-FP32, FP16, BF16, INT8 = range(4)
-"""How a panel is stored. A bf16 panel has column j and column j + LANES in each 32-bit word.
+FP32, FP16, BF16, BF16_PAIRS, INT8, W8A8 = range(6)
+"""How a panel is stored. A step takes 32 bits of each row, and as many weights of each column.
 
-A step of an int8 panel takes two weights of each column, and two int16 of each row. A row's scale
-follows its last step. The scales of the weights follow the panel's biases, group by group."""
+FP32, FP16 and BF16 take rows of float32. BF16 has column j and column j + LANES in each 32-bit
+word. BF16_PAIRS takes rows of bfloat16, INT8 of int16, and W8A8 of int8. The scales of int8
+weights follow the panel's biases, group by group."""
 GROUP = 64
-"""Neighbouring int8 weights of one column that share a scale."""
+"""Neighbouring int8 weights of one column, or int8 inputs, that share a scale."""
+DOTS = {BF16_PAIRS: dot.BFLOAT_PAIRS, INT8: dot.SHORT_PAIRS, W8A8: dot.BYTE_QUADS}
+GROUP_STEPS = {BF16_PAIRS: GROUP // 2, INT8: GROUP // 2, W8A8: GROUP // 4}
+GROUP_BYTES = {BF16_PAIRS: 2 * GROUP, INT8: 2 * GROUP, W8A8: GROUP + 2 * FLOAT}
+"""Rounded rows lie as [group, row, GROUP_BYTES], so that one register addresses a tile's rows.
+
+In W8A8 a group ends with its scale and its `Dot.offset` start. In INT8 one more holds the scale."""
 _BYTE_PAIRS = ir.VectorType(ir.IntType(8), 2 * LANES)
-_ELEMENTS = {FP32: FLOATS, FP16: SHORTS, BF16: SHORTS, INT8: _BYTE_PAIRS}
-_ELEMENT_BYTES = {FP32: 4, FP16: 2, BF16: 2, INT8: 2}
+_ELEMENTS = {
+    FP32: FLOATS,
+    FP16: SHORTS,
+    BF16: SHORTS,
+    BF16_PAIRS: INTS,
+    INT8: _BYTE_PAIRS,
+    W8A8: INTS,
+}
+_ELEMENT_BYTES = {FP32: 4, FP16: 2, BF16: 2, BF16_PAIRS: 4, INT8: 2, W8A8: 4}
 
 PLANES = 4
 """Step k of a panel lies in plane k % PLANES, at place k // PLANES. With the planes far apart a
 core reads that many streams at once, which gets more from memory than one does."""
 
 PAIRS_PANELS = LANES == 8
-"""Whether a lone row takes 16-bit panels in pairs."""
+"""Whether a lone row takes panels in pairs."""
+PAIRED = (FP16, BF16, BF16_PAIRS)
+"""The kinds of panel for which that pays."""
 
 _CACHE_LINE = 64
 _SCALES_AHEAD = 8 * PANEL_BYTES
@@ -63,12 +83,15 @@ _Sums = dict[tuple[int, int], ir.Value]
 """By row and half of the panel: the variable that holds a vector of sums."""
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """Addresses, and strides in bytes."""
 
+    rows: ir.Value
+    """0 stands for one row times a pair of panels."""
     depth: ir.Value
     x: ir.Value
     x_stride: ir.Value
+    """Between rows, or between groups if the rows are rounded."""
     panel: ir.Value
     plane_stride: ir.Value
     panel_stride: ir.Value
@@ -90,25 +113,19 @@ def _at(builder: ir.IRBuilder, base: ir.Value, offset: ir.Value, of: ir.Type) ->
     return builder.bitcast(builder.gep(start, [offset]), of.as_pointer())
 
 
-def _high_mask(builder: ir.IRBuilder) -> ir.Value:
-    """Hide the constant: LLVM would use a blend, which takes a port from the multiply-adds."""
-    bits = builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(-(1 << 16))], False)
-    return emit_splat(builder, bits)
-
-
 def _widen(
     builder: ir.IRBuilder, storage: int, base: ir.Value, offset: ir.Value, high: ir.Value
 ) -> list[ir.Value]:
-    """Load one depth step of a panel as two vectors: of float32, or of pairs of int16."""
+    """Load one depth step of a panel as two vectors: of float32, or of a dot product's operands."""
     if storage == BF16:
         pairs = builder.load(_at(builder, base, offset, INTS), align=1)
-        halves = builder.shl(pairs, INTS(16)), builder.and_(pairs, high)
-        return [builder.bitcast(half, FLOATS) for half in halves]
+        return dot.widen_bfloats(builder, pairs, high)
     first = _at(builder, base, offset, _ELEMENTS[storage])
     loaded = [builder.load(builder.gep(first, [I32(i)]), align=1) for i in range(2)]
     if storage == INT8:
-        return [builder.sext(half, SHORT_PAIRS) for half in loaded]
-    return loaded if storage == FP32 else [emit_widen_fp16(builder, half) for half in loaded]
+        shorts = ir.VectorType(ir.IntType(16), 2 * LANES)
+        return [builder.bitcast(builder.sext(half, shorts), INTS) for half in loaded]
+    return [emit_widen_fp16(builder, half) for half in loaded] if storage == FP16 else loaded
 
 
 def _row_of(builder: ir.IRBuilder, base: ir.Value, stride: ir.Value, row: int) -> ir.Value:
@@ -123,20 +140,24 @@ class _Tile:
     """Writes the code for one kind of panel, and one number of rows or of panels."""
 
     def __init__(
-        self, builder: ir.IRBuilder, storage: int, op: _Operands, rows: int = 1, panels: int = 1
+        self, builder: ir.IRBuilder, storage: int, form: dot.Dot | None, op: Operands, rows: int
     ) -> None:
+        rows, panels = (rows, 1) if rows else (1, 2)
         self._builder, self._storage, self._op, self._panels = builder, storage, op, panels
-        self._inputs = [_row_of(builder, op.x, op.x_stride, row) for row in range(rows)]
+        self._dot, self._rows = form, rows
         self._places = list(product(range(rows * panels), range(2)))
-        self._high = _high_mask(builder)
+        self._high = dot.high_mask(builder)
 
     def emit(self) -> None:
         builder, op = self._builder, self._op
-        sums = self._sum_integers() if self._storage == INT8 else self._sum_floats()
         outputs = {
             (row, half): _half_of(builder, _row_of(builder, op.out, op.out_stride, row), half)
             for row, half in self._places
         }
+        if self._storage != FP32:  # attention's outputs are near at hand
+            for address in outputs.values():
+                emit_prefetch(builder, address)
+        sums = self._sum_integers() if self._storage in (INT8, W8A8) else self._sum_floats()
         with builder.if_then(builder.icmp_signed("!=", op.accumulate, _I64(0))):
             for place, total in sums.items():
                 before = emit_load(builder, outputs[place])
@@ -147,68 +168,110 @@ class _Tile:
     def _sum_floats(self) -> _Sums:
         builder, op, sums = self._builder, self._op, self._zeros(FLOATS)
         for (row, half), total in sums.items():
-            bias = _row_of(builder, op.bias, op.bias_gap, row // len(self._inputs))
+            bias = _row_of(builder, op.bias, op.bias_gap, row // self._rows)
             builder.store(emit_load(builder, _half_of(builder, bias, half)), total)
+        if self._dot:
+            with cgutils.for_range(builder, self._groups()) as group:
+                self._sum_group(group.index, sums)
+            return sums
         places = builder.udiv(op.depth, _I64(PLANES))
-        self._stream(_I64(0), places, sums)
+        self._stream(_I64(0), places, op.x, sums)
         with cgutils.for_range(builder, builder.urem(op.depth, _I64(PLANES))) as loop:
+            step = builder.add(builder.mul(places, _I64(PLANES)), loop.index)
             for panel in range(self._panels):
-                self._step(places, loop.index, panel, sums)
+                self._step(places, loop.index, panel, (op.x, step), sums)
         return sums
 
     def _sum_integers(self) -> _Sums:
         """Sum int8 products by group. A group's sums are exact, and too small to overflow."""
-        builder, op, sums = self._builder, self._op, self._zeros(FLOATS)
-        places = _I64(GROUP // 2 // PLANES)
-        with cgutils.for_range(builder, builder.udiv(op.depth, _I64(GROUP // 2))) as group:
-            exact = self._zeros(INTS)
-            self._stream(builder.mul(group.index, places), places, exact)
+        builder, op = self._builder, self._op
+        sums = self._zeros(FLOATS, in_memory=2 * self._rows > TILE_ROWS)
+        with cgutils.for_range(builder, self._groups()) as group:
+            exact, x = self._zeros(INTS), self._inputs_of(group.index)
+            end = _I64(GROUP_STEPS[self._storage])
+            if self._dot and self._dot.offset:
+                for (row, _), total in exact.items():
+                    builder.store(self._input(x, row, builder.add(end, _I64(1)), I32), total)
+            self._sum_group(group.index, exact)
             offset = builder.mul(builder.add(group.index, _I64(1)), _I64(PANEL_BYTES))
             scales = builder.add(op.bias, offset)
-            emit_prefetch(builder, builder.add(scales, _I64(_SCALES_AHEAD)))
+            for line in range(0, PANEL_BYTES, _CACHE_LINE):
+                emit_prefetch(builder, builder.add(scales, _I64(_SCALES_AHEAD + line)))
+            by_half = [emit_load(builder, _half_of(builder, scales, half)) for half in range(2)]
             for (row, half), total in sums.items():
-                scale = emit_load(builder, _half_of(builder, scales, half))
                 part = builder.sitofp(builder.load(exact[row, half]), FLOATS)
-                builder.store(emit_fma(builder, part, scale, builder.load(total)), total)
+                if self._storage == W8A8:
+                    part = builder.fmul(part, self._input(x, row, end, ir.FloatType()))
+                builder.store(emit_fma(builder, part, by_half[half], builder.load(total)), total)
+        results = self._zeros(FLOATS)
         for (row, half), total in sums.items():
-            scale = self._input(row, op.depth, ir.FloatType())
+            scale = FLOATS(1.0)
+            if self._storage == INT8:
+                scale = self._input(self._inputs_of(self._groups()), row, _I64(0), ir.FloatType())
             bias = emit_load(builder, _half_of(builder, op.bias, half))
-            builder.store(emit_fma(builder, builder.load(total), scale, bias), total)
-        return sums
+            builder.store(emit_fma(builder, builder.load(total), scale, bias), results[row, half])
+        return results
 
-    def _zeros(self, vector: ir.Type) -> _Sums:
-        sums = {place: cgutils.alloca_once(self._builder, vector) for place in self._places}
-        for total in sums.values():
-            self._builder.store(vector(None), total)
-        return sums
-
-    def _input(self, row: int, step: ir.Value, of: ir.Type) -> ir.Value:
+    def _zeros(self, vector: ir.Type, in_memory: bool = False) -> _Sums:
+        """Make variables. Those that registers cannot hold go `in_memory`: spills are unaligned."""
         builder = self._builder
-        element = _at(builder, self._inputs[row], builder.mul(step, _I64(FLOAT)), of)
-        return emit_splat(builder, builder.load(element))
+        if in_memory:
+            first = cgutils.alloca_once(builder, vector, size=len(self._places))
+            first.align = _CACHE_LINE
+            first = dot.unseen(builder, first, "r")
+            sums = {place: builder.gep(first, [I32(i)]) for i, place in enumerate(self._places)}
+        else:
+            sums = {place: cgutils.alloca_once(builder, vector) for place in self._places}
+        for total in sums.values():
+            builder.store(vector(None), total)
+        return sums
 
-    def _stream(self, first: ir.Value, count: ir.Value, sums: _Sums) -> None:
-        with cgutils.for_range(self._builder, count) as loop:
-            place = self._builder.add(first, loop.index)
+    def _groups(self) -> ir.Value:
+        return self._builder.udiv(self._op.depth, _I64(GROUP_STEPS[self._storage]))
+
+    def _inputs_of(self, group: ir.Value) -> ir.Value:
+        return self._builder.add(self._op.x, self._builder.mul(group, self._op.x_stride))
+
+    def _input(self, x: ir.Value, row: int, step: ir.Value, of: ir.Type) -> ir.Value:
+        builder, offset = self._builder, self._builder.mul(step, _I64(FLOAT))
+        if self._dot:
+            offset = builder.add(offset, _I64(row * GROUP_BYTES[self._storage]))
+        else:
+            x = _row_of(builder, x, self._op.x_stride, row)
+        return emit_splat(builder, builder.load(_at(builder, x, offset, of)))
+
+    def _sum_group(self, group: ir.Value, sums: _Sums) -> None:
+        places = _I64(GROUP_STEPS[self._storage] // PLANES)
+        self._stream(self._builder.mul(group, places), places, self._inputs_of(group), sums)
+
+    def _stream(self, first: ir.Value, count: ir.Value, x: ir.Value, sums: _Sums) -> None:
+        """Add the products at `count` places. `x` is the input of the first."""
+        builder = self._builder
+        with cgutils.for_range(builder, count) as loop:
+            place = builder.add(first, loop.index)
             for plane, panel in product(range(PLANES), range(self._panels)):
+                step = builder.add(builder.mul(loop.index, _I64(PLANES)), _I64(plane))
                 self._prefetch(place, plane, panel)
-                self._step(place, _I64(plane), panel, sums)
+                self._step(place, _I64(plane), panel, (x, step), sums)
 
-    def _step(self, place: ir.Value, plane: ir.Value, panel: int, sums: _Sums) -> None:
+    def _step(
+        self,
+        place: ir.Value,
+        plane: ir.Value,
+        panel: int,
+        x: tuple[ir.Value, ir.Value],
+        sums: _Sums,
+    ) -> None:
         builder, op = self._builder, self._op
         start = builder.add(op.panel, builder.mul(plane, op.plane_stride))
         start = _row_of(builder, start, op.panel_gap, panel)
         offset = builder.mul(place, op.panel_stride)
         weights = _widen(builder, self._storage, start, offset, self._high)
-        step = builder.add(builder.mul(place, _I64(PLANES)), plane)
-        for row in range(len(self._inputs)):
-            x = self._input(row, step, I32 if self._storage == INT8 else ir.FloatType())
+        for row in range(self._rows):
+            value = self._input(x[0], row, x[1], I32 if self._dot else ir.FloatType())
             for half, weight in enumerate(weights):
                 total = builder.load(sums[row + panel, half])
-                if self._storage == INT8:
-                    total = emit_pair_dot(builder, builder.bitcast(x, SHORT_PAIRS), weight, total)
-                else:
-                    total = emit_fma(builder, x, weight, total)
+                total = (self._dot or emit_fma)(builder, value, weight, total)
                 builder.store(total, sums[row + panel, half])
 
     def _prefetch(self, place: ir.Value, plane: int, panel: int) -> None:
@@ -221,25 +284,63 @@ class _Tile:
             emit_prefetch(builder, builder.ptrtoint(line, _I64))
 
 
-@primitive(types.void, *[types.int64] * (2 + len(_Operands._fields)))
-def _any_tile(builder: ir.IRBuilder, storage: ir.Value, rows: ir.Value, *rest: ir.Value) -> None:
+def emit_tiles(builder: ir.IRBuilder, storage: int, features: Set[str], op: Operands) -> None:
+    """Write the code for one kind of panel and any number of rows, for a CPU with `features`."""
+    form = dot.best_dot(DOTS[storage], features) if storage in DOTS else None
+    if storage != FP32:  # only attention has other strides, and constants save registers
+        step = _I64(PANEL * _ELEMENT_BYTES[storage])
+        op = op._replace(panel_stride=step, ahead_plane_stride=op.plane_stride)
     done = builder.append_basic_block("done")
-    switch = builder.switch(builder.add(builder.mul(storage, _I64(TILE_ROWS)), rows), done)
-    for kind in _ELEMENTS:
-        for count in range(1, TILE_ROWS + 1):
-            block = builder.append_basic_block()
-            switch.add_case(_I64(kind * TILE_ROWS + count), block)
-            builder.position_at_end(block)
-            _Tile(builder, kind, _Operands(*rest), rows=count).emit()
-            builder.branch(done)
+    switch = builder.switch(op.rows, done)
+    for rows in range(0 if PAIRS_PANELS and storage in PAIRED else 1, TILE_ROWS + 1):
+        block = builder.append_basic_block()
+        switch.add_case(_I64(rows), block)
+        builder.position_at_end(block)
+        _Tile(builder, storage, form, op, rows).emit()
+        builder.branch(done)
     builder.position_at_end(done)
 
 
-@primitive(types.void, *[types.int64] * (1 + len(_Operands._fields)))
-def _any_pair(builder: ir.IRBuilder, storage: ir.Value, *rest: ir.Value) -> None:
-    for kind in (FP16, BF16):
-        with builder.if_then(builder.icmp_signed("==", storage, _I64(kind))):
-            _Tile(builder, kind, _Operands(*rest), panels=2).emit()
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def _tiles(context: Any, storage: Any, operands: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        op = Operands(*cgutils.unpack_tuple(builder, values[1]))
+        emit_tiles(builder, storage.literal_value, FEATURES, op)
+        return context.get_dummy_value()
+
+    return types.void(storage, operands), generate
+
+
+_OPERAND_TYPES = [types.int64] * len(Operands._fields)
+_TABLE_NAME = "mtp_engine_tiles"
+_TABLE = np.zeros(len(_ELEMENTS), np.int64)
+"""Where the code for each kind of panel is. Kernels that call through this compile none of it."""
+binding.add_symbol(_TABLE_NAME, _TABLE.ctypes.data)
+
+
+@cache
+def compile_tiles(storage: int) -> object:
+    """Make a kind of panel ready to multiply. The result is cached, which keeps its code alive."""
+    digest = f"{source_digest()} {sorted(FEATURES)}"
+
+    def tiles(a, b, c, d, e, f, g, h, i, j, k, m, n, p, q, r):  # type: ignore[no-untyped-def]
+        _tiles(storage, (a, b, c, d, e, f, g, h, i, j, k, m, n, p, q, r))
+        _ = digest
+
+    tiles.__qualname__ += f"_{storage}_x{LANES}"  # gives each its own cache files
+    compiled = cfunc(types.void(*_OPERAND_TYPES), cache=True)(tiles)
+    _TABLE[storage] = compiled.address
+    return compiled
+
+
+@primitive(types.void, types.int64, *_OPERAND_TYPES)
+def _call_tiles(builder: ir.IRBuilder, storage: ir.Value, *operands: ir.Value) -> None:
+    table = builder.module.globals.get(_TABLE_NAME) or ir.GlobalVariable(
+        builder.module, ir.ArrayType(_I64, len(_TABLE)), _TABLE_NAME
+    )
+    code = builder.load(builder.gep(table, [I32(0), storage]))
+    signature = ir.FunctionType(ir.VoidType(), [_I64] * len(operands))
+    builder.call(pointer_to(builder, code, signature), operands)
 
 
 @kernel
@@ -259,7 +360,7 @@ def multiply_tile(
     Pairs are (address, stride in bytes), and a panel is (address, plane stride, place stride).
     `ahead` is a panel to prefetch meanwhile.
     """
-    _any_tile(
+    _call_tiles(
         storage, rows, depth, x[0], x[1], panel[0], panel[1], panel[2], bias,
         out[0], out[1], accumulate, ahead[0], ahead[1], ahead[2], 0, 0,
     )  # fmt: skip
@@ -269,7 +370,7 @@ def multiply_tile(
 def multiply_pair(
     storage: int,
     depth: int,
-    x: int,
+    x: tuple[int, int],
     panel: tuple[int, int, int],
     bias: int,
     out: tuple[int, int],
@@ -277,11 +378,11 @@ def multiply_pair(
     ahead: int,
     gaps: tuple[int, int],
 ) -> None:
-    """Multiply one row by two 16-bit panels, giving two rows of `out`.
+    """Multiply one row by two `PAIRED` panels, giving two rows of `out`.
 
     `gaps` lead from the first panel and its bias to the second's.
     """
-    _any_pair(
-        storage, depth, x, 0, panel[0], panel[1], panel[2], bias,
+    _call_tiles(
+        storage, 0, depth, x[0], x[1], panel[0], panel[1], panel[2], bias,
         out[0], out[1], accumulate, ahead, panel[1], panel[2], gaps[0], gaps[1],
     )  # fmt: skip

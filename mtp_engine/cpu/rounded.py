@@ -1,0 +1,89 @@
+"""A model's int8 matrices, kept on disk so that only its first start calibrates and rounds."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+import numpy as np
+
+from mtp_engine.checkpoint import Tensors
+from mtp_engine.cpu.buffers import Arena
+from mtp_engine.cpu.kernels.memory import source_digest
+from mtp_engine.cpu.kernels.simd import LANES
+from mtp_engine.cpu.kernels.tile import PANEL
+from mtp_engine.cpu.weights import Matrix, take_panels
+
+
+def cache_folder() -> Path:
+    """Return the folder of the files. Unlike `Path.home`, this does not fail without a home."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(os.environ.get("MTP_ENGINE_CACHE_DIR") or f"{caches}/loadgen-harness/rounded")
+
+
+class RoundedFile:
+    """A zip file, named after the checkpoint's content. Its checksums reveal any damage.
+
+    Its `format` is a hash of the code that wrote it, and any other code replaces it.
+    """
+
+    def __init__(self, tensors: Tensors, storage: int) -> None:
+        content = hashlib.sha256()
+        for path in (tensors.folder / "config.json", *tensors.shards()):
+            with path.open("rb") as file:
+                content.update(hashlib.file_digest(file, "sha256").digest())
+        self._path = cache_folder() / f"{content.hexdigest()[:32]}-{storage}-x{LANES}.zip"
+        self._storage, self._format = storage, source_digest(Path(__file__).parent)
+
+    def read(self) -> list[Matrix]:
+        """Return the matrices in the order written, or none if the file is not fit to use."""
+        with suppress(Exception), ZipFile(self._path) as archive:  # damage can raise anything
+            index, arena = json.loads(archive.read("index.json")), Arena()
+            if index["format"] == self._format:
+                shapes = enumerate(index["matrices"])
+                return [self._read_matrix(archive, arena, number, each) for number, each in shapes]
+        return []
+
+    def _read_matrix(self, archive: ZipFile, arena: Arena, number: int, shape: list[Any]) -> Matrix:
+        inputs, count, places, kind = shape
+        panels = take_panels(arena, count, places, np.dtype(kind))
+        for plane, part in enumerate(panels):
+            part.view(np.uint8).ravel()[:] = memoryview(archive.read(f"{number}/{plane}"))
+        bias, gains = (
+            np.frombuffer(archive.read(f"{number}/{name}"), np.float32)
+            for name in ("bias", "gains")
+        )
+        aligned = arena.take((count, len(bias) // count), np.float32)
+        aligned.ravel()[:] = bias
+        return Matrix(panels, inputs, aligned, self._storage, np.arange(PANEL), gains)
+
+    def write(self, matrices: Sequence[Matrix]) -> None:
+        """Replace the file in one step. A folder that is read-only or full only costs time."""
+        folder, name = self._path.parent, self._path.name
+        shapes = [(m.inputs, *m.panels.shape[1:3], m.panels.dtype.str) for m in matrices]
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            for unfinished in folder.glob(f"{name}.*"):  # left by a process that was killed
+                unfinished.unlink()
+            with tempfile.NamedTemporaryFile(dir=folder, prefix=f"{name}.", delete=False) as file:
+                try:
+                    with ZipFile(file, "w") as archive:
+                        index = {"format": self._format, "matrices": shapes}
+                        archive.writestr("index.json", json.dumps(index))
+                        for number, each in enumerate(matrices):
+                            parts = (
+                                *enumerate(each.panels),
+                                ("bias", each.bias),
+                                ("gains", each.gains),
+                            )
+                            for key, part in parts:
+                                archive.writestr(f"{number}/{key}", np.asarray(part).tobytes())
+                    file.flush()
+                    Path(file.name).replace(self._path)
+                finally:
+                    Path(file.name).unlink(missing_ok=True)
