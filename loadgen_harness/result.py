@@ -253,6 +253,25 @@ class ClientCost:
     longest_stall_ms: float | None = None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HostMetrics:
+    """The part of a run that one node of a Ray cluster sent."""
+
+    name: str
+    completed: int
+    failed: int
+    output_tokens: int
+    tokens_per_s: float | None
+    ttft_ms: LatencyStats | None
+    tpot_ms: LatencyStats | None
+    client: ClientCost | None
+    """None if it died."""
+    clock_offset_s: float
+    """How far its monotonic clock was ahead of the driver's, just before the run."""
+    clock_error_ms: float
+    """The most by which that is wrong: half of the quickest round trip."""
+
+
 class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     """A field that is added needs a default, which older files then get."""
 
@@ -299,6 +318,7 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     per_accelerator: PerAccelerator | None = None
     energy: Energy | None = None
     endpoints: list[EndpointMetrics] = []
+    hosts: list[HostMetrics] = []
     speculation: SpeculationStats | None
     accuracy: dict[str, float] | None = None
     client: ClientCost

@@ -90,6 +90,13 @@ def _exporters(value: Any) -> list[str]:
     return urls
 
 
+def _ray_address(value: Any) -> Any:
+    """Refuse Ray's other forms: `local` would start a cluster, and `ray://` adds a proxy."""
+    if not re.fullmatch(r"auto|([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}", str(value), re.ASCII):
+        raise ValueError("needs auto, or the head node's HOST:PORT, such as 10.0.0.1:6379")
+    return value
+
+
 def _lengths(value: Any) -> Any:
     """Check a length, a uniform range such as 512-1536, or a normal one such as 1024~200."""
     if not (found := re.fullmatch(r"(\d{1,9})(?: *([-~]) *(\d{1,9}))?", str(value).strip())):
@@ -372,6 +379,31 @@ class TelemetrySpec(Spec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HostsSpec(Spec):
+    GROUP = "several hosts", "Send the load from a Ray cluster. Needs loadgen-harness[ray]."
+
+    ray_address: str | None = flag(
+        "HOST:PORT|auto", "a running cluster, of which this host is a node", parse=_ray_address
+    )
+    hosts: Count | None = flag("N", "how many of its nodes send (default: all that have a CPU)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OneHost(Spec):
+    """Takes the flags of `HostsSpec` only to say why they do not apply."""
+
+    ray_address: str | None = flag("ADDRESS", None)
+    hosts: Count | None = flag("N", None)
+
+    def __post_init__(self) -> None:
+        if self.ray_address or self.hosts:
+            raise SetupError(
+                f"LoadGen stays on one host, so `{self.COMMAND}` takes no --ray-address or "
+                "--hosts. Use `bench` or `sweep` to send from several."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoringSpec(Spec):
     GROUP = "scoring", "For accuracy runs."
 
@@ -395,6 +427,7 @@ class SessionSpec(DataSpec, SamplingSpec, BackendSpec, EngineSpec):
     def run(self, **changes: Any) -> "RunSpec":
         """Derive the spec of one of this command's runs."""
         names = {each.name for each in fields(RunSpec)} & {each.name for each in fields(self)}
+        names -= {each.name for each in fields(HostsSpec)}
         return RunSpec(**{name: getattr(self, name) for name in names} | changes)
 
 
@@ -427,7 +460,7 @@ class _OneScenario(BenchmarkSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSpec(_OneScenario, ScoringSpec):
+class RunSpec(_OneScenario, ScoringSpec, _OneHost):
     """One run, or two with `mode="both"`. Sweeps, searches and submissions derive theirs."""
 
     COMMAND = "run"
@@ -450,7 +483,7 @@ class RunSpec(_OneScenario, ScoringSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PeakSpec(_OneScenario):
+class PeakSpec(_OneScenario, _OneHost):
     COMMAND = "find-peak"
 
     scenario: str = flag(
@@ -466,7 +499,7 @@ class PeakSpec(_OneScenario):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSpec(TrafficSpec, WorkloadSpec, LimitSpec, SessionSpec, TelemetrySpec):
+class BenchSpec(TrafficSpec, WorkloadSpec, LimitSpec, SessionSpec, TelemetrySpec, HostsSpec):
     COMMAND = "bench"
 
     concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] | None = flag(
@@ -485,6 +518,13 @@ class BenchSpec(TrafficSpec, WorkloadSpec, LimitSpec, SessionSpec, TelemetrySpec
             raise SetupError(
                 f"{' and '.join(map(spelled, shapes))} are different loads. Keep one; "
                 "--max-concurrency limits the requests in flight at a rate or in a replay."
+            )
+        if (self.hosts or 1) > 1 and not self.ray_address:
+            raise SetupError("--hosts needs --ray-address.")
+        if self.ray_address and not (self.url or self.launch or self.backend == "openai"):
+            raise SetupError(
+                "--ray-address needs a server's --url: the local engine stays on one host. "
+                "`loadgen-harness serve` makes it a server."
             )
         if self.burstiness and not self.request_rate:
             raise SetupError("--burstiness needs --request-rate.")
@@ -511,7 +551,7 @@ class BenchSpec(TrafficSpec, WorkloadSpec, LimitSpec, SessionSpec, TelemetrySpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepSpec(TrafficSpec, WorkloadSpec, LimitSpec, _OneScenario, TelemetrySpec):
+class SweepSpec(TrafficSpec, WorkloadSpec, LimitSpec, _OneScenario, TelemetrySpec, HostsSpec):
     COMMAND = "sweep"
 
     scenario: str = flag(None, None, "Offline", choices=["Offline"])
@@ -543,7 +583,7 @@ class SweepSpec(TrafficSpec, WorkloadSpec, LimitSpec, _OneScenario, TelemetrySpe
 
 
 @dataclass(frozen=True, kw_only=True)
-class SubmitSpec(BenchmarkSpec, ScoringSpec):
+class SubmitSpec(BenchmarkSpec, ScoringSpec, _OneHost):
     COMMAND = "submit"
 
     system: Path | None = flag(

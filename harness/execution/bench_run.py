@@ -10,6 +10,7 @@ from msgspec import structs
 from backends import BackendInfo
 from harness.config.bench import BenchPlan
 from harness.execution.agentic import judge_replay
+from harness.execution.hosts.driver import ShardedRun
 from harness.execution.run import Run
 from harness.execution.telemetry import TelemetryRecorder
 from harness.load.conversations import ConversationSource
@@ -49,6 +50,7 @@ class BenchRun(Run):
     traffic: Traffic | None = None
     source: ConversationSource | None = None
     telemetry: TelemetryRecorder | None = None
+    shards: ShardedRun | None = None
 
     @classmethod
     def of(
@@ -144,6 +146,8 @@ class BenchRun(Run):
                     goodput_per_s=result.goodput.requests_per_s / count if result.goodput else None,
                 )
             added["energy"] = self._energy(window, result.tokens_per_s)
+        if self.shards:
+            added["hosts"] = self.shards.by_host(window, whole=result.tokens_per_s is not None)
         if self.telemetry:
             added["warnings"] = [*result.warnings, *self.telemetry.warnings()]
         return structs.replace(result, **added)

@@ -1,16 +1,14 @@
 """Send an agentic replay, and keep its replies for scoring."""
 
 import json
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from dataset.workloads.agentic import AgenticConversations
 from dataset.workloads.types import LiveReply, TurnPrompt
 from harness.load.reply import StreamState
 from harness.load.sut import Sut
 from harness.load.traffic import ConversationTraffic
-from loadgen_harness.folder import RESPONSES
 from loadgen_harness.result import RequestRecord
 from mtp_engine.server.tool_calls import CallParser
 
@@ -23,18 +21,17 @@ class AgenticTraffic(ConversationTraffic):
 
 
 class AgenticSut(Sut):
-    """Also writes each reply beside its recorded turn, in the form of `score --responses`."""
+    """Also keeps each reply beside its recorded turn, in the form of `score --responses`."""
 
     def __init__(
-        self, traffic: AgenticTraffic, folder: Path, *arguments: Any, **options: Any
+        self,
+        traffic: AgenticTraffic,
+        keep: Callable[[str], object],
+        *arguments: Any,
+        **options: Any,
     ) -> None:
         super().__init__(*arguments, **options)
-        self._traffic, self._path = traffic, folder / RESPONSES
-        self._responses: TextIO
-
-    async def serve(self) -> None:
-        with self._path.open("w", encoding="utf-8") as self._responses:
-            await super().serve()
+        self._traffic, self._keep = traffic, keep
 
     def _store(self, record: RequestRecord, reply: StreamState) -> None:
         super()._store(record, reply)
@@ -54,7 +51,7 @@ class AgenticSut(Sut):
             "tool_calls": calls or [],
             "reference": turn.reference or {},
         }
-        self._responses.write(json.dumps(row, default=str) + "\n")
+        self._keep(json.dumps(row, default=str) + "\n")
 
 
 def _parse_calls(text: str, tools: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:

@@ -53,6 +53,63 @@ class RunLength:
         return now_s >= self.end_s or (has_enough and started % self.multiple_of == 0)
 
 
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One host's part of a load.
+
+    Conversations are dealt to `slots`, such as the users of a closed loop, and those to the hosts.
+    So a host's share of the conversations is its share of the slots.
+    """
+
+    host: int = 0
+    hosts: int = 1
+    slots: int = 1
+
+    def part_of(self, count: int) -> range:
+        return range(self.host, count, self.hosts)
+
+    def has(self, number: int) -> bool:
+        return number % self.slots % self.hosts == self.host
+
+    def nth(self, index: int) -> int:
+        """Return the number of one of its conversations, which it counts from 0."""
+        rounds, at = divmod(index, len(own := self.part_of(self.slots)))
+        return rounds * self.slots + own[at]
+
+
+class IdealCache:
+    """A prefix cache without a limit. A block is a key, and the prompt's length up to its end."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+
+    def add(self, blocks: Sequence[tuple[int, int]], salt: int) -> tuple[int, int]:
+        """Add a prompt. Return how many of its blocks, and of its tokens, were in the cache."""
+        seen, count = self._seen, len(blocks)
+        for digest, tokens in reversed(blocks):
+            if (key := digest ^ salt) in seen:
+                return count, tokens
+            seen.add(key)
+            count -= 1
+        return 0, 0
+
+
+NewBlocks = tuple[int, int, int, Sequence[tuple[int, int]]]
+"""A request's conversation, turn and pass, and the blocks that its host had not sent before."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SourceState:
+    """How far a shard has come. The fields are those of `ConversationSource`."""
+
+    closed_s: float
+    has_ended: bool
+    is_out_of_time: bool
+    conversations: int
+    counted: int
+    turns_taken: int
+
+
 @dataclass(slots=True)
 class Conversation:
     """One play of a workload's conversation."""
@@ -73,6 +130,11 @@ class ConversationSource(LoadSource):
     prefix_cache: bool = False
     """Whether the requests of one pass over the data share a salt."""
     most_in_flight: int | None = None
+    shard: Shard = field(default_factory=Shard)
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    """The start of its salts and session ids."""
+    new_blocks: list[NewBlocks] | None = None
+    """A list to fill, for the driver that computes the ideal cache hits of all shards."""
 
     def __post_init__(self) -> None:
         self.clock = RunClock()
@@ -83,13 +145,12 @@ class ConversationSource(LoadSource):
         self.conversations = self._counted = self._turns_taken = 0
         self.cut_short: list[str] = []
         """Why each conversation with a live history ended before its last turn."""
-        self._run_id = secrets.token_hex(8)
         self._due: asyncio.Queue[Query | None] = asyncio.Queue()
         self._ready: deque[asyncio.Future[Conversation]] = deque()
-        self._ids, self._numbers = itertools.count(), itertools.count()
+        self._ids, self._numbers = itertools.count(), map(self.shard.nth, itertools.count())
         self._awaited: dict[int, asyncio.Future[tuple[RequestRecord, LiveReply]]] = {}
         self._one_ended = asyncio.Event()
-        self._seen_blocks: set[int] = set()
+        self._cache = IdealCache()
         self._thread = ThreadPoolExecutor(1)
 
     async def play(self, tasks: asyncio.TaskGroup) -> None:
@@ -115,6 +176,26 @@ class ConversationSource(LoadSource):
         if length.min_duration_s:
             share = min(share, self._now_s() / (length.start_s + length.min_duration_s))
         return round(taken / min(share, 1)) if share > 0 else taken
+
+    def state(self) -> SourceState:
+        return SourceState(
+            closed_s=self.closed_s,
+            has_ended=self.has_ended,
+            is_out_of_time=self.is_out_of_time,
+            conversations=self.conversations,
+            counted=self._counted,
+            turns_taken=self._turns_taken,
+        )
+
+    def combine(self, shards: Sequence[SourceState]) -> None:
+        """Take on the state of the whole load, when its shards are played in place of it."""
+        self.has_ended = all(each.has_ended for each in shards)
+        self.is_out_of_time = any(each.is_out_of_time for each in shards)
+        self._turns_taken = sum(each.turns_taken for each in shards)
+        # On a schedule, every shard admits all conversations and plays only its own.
+        self.closed_s = max(each.closed_s for each in shards)
+        self.conversations = max(each.conversations for each in shards)
+        self._counted = max(each.counted for each in shards)
 
     def due_s(self, turn: Turn, ready_s: float) -> float:
         """Return when a turn is due, given when the replies that it waits for had ended."""
@@ -143,7 +224,7 @@ class ConversationSource(LoadSource):
             finally:
                 self._due.put_nowait(None)
 
-        self.clock.schedule_next(time.monotonic())
+        self.clock.schedule_next(time.monotonic())  # A shard's start has been set, and stays.
         playing = asyncio.create_task(play_all())
         try:
             while query := await self._due.get():
@@ -163,11 +244,15 @@ class ConversationSource(LoadSource):
     def admit(self, due_s: float) -> bool:
         """Count a conversation that is to start at `due_s`, unless the run is over by then."""
         self.is_out_of_time |= due_s >= self.length.end_s
-        if self.length.is_over(self._counted, due_s):
+        if self.length.is_over(self.counted_in_all(), due_s):
             return False
         self.conversations += 1
         self._counted += due_s >= self.length.start_s
         return True
+
+    def counted_in_all(self) -> int:
+        """Return how many conversations the whole load has started since the warm-up."""
+        return self._counted
 
     async def take(self) -> Conversation:
         """Return the next conversation. Behind a backlog it waits, and its prompt is not made."""
@@ -245,31 +330,30 @@ class ConversationSource(LoadSource):
         self, conversation: Conversation, turn: int, due_s: float, prompt: TurnRequest
     ) -> Awaitable[tuple[RequestRecord, LiveReply]]:
         request, lap = prompt.request, conversation.lap
-        salt = f"{self._run_id}-{lap}" if self.prefix_cache else None
+        salt = f"{self.run_id}-{lap}" if self.prefix_cache else None
         query = Query(
             next(self._ids),
             conversation.row,
             due_s,
             request=replace(
-                request, cache_salt=salt, session=f"{self._run_id}-{conversation.number}"
+                request, cache_salt=salt, session=f"{self.run_id}-{conversation.number}"
             ),
             conversation=conversation.number,
             turn=turn,
-            ideal_cached_tokens=self._see(lap, prompt) if request.input_ids else None,
+            ideal_cached_tokens=self._see(conversation, turn, prompt)
+            if request.input_ids
+            else None,
         )
         self.last_due_s = max(self.last_due_s, due_s)
         self._awaited[query.id] = awaited = asyncio.get_running_loop().create_future()
         self._due.put_nowait(query)
         return awaited
 
-    def _see(self, lap: int, prompt: TurnRequest) -> int:
+    def _see(self, conversation: Conversation, turn: int, prompt: TurnRequest) -> int:
         """Add a prompt to an unlimited cache, and return how many of its tokens were in it."""
-        seen, cached = self._seen_blocks, 0
-        for digest, tokens in reversed(prompt.blocks):
-            if (key := digest ^ lap) in seen:
-                cached = tokens
-                break
-            seen.add(key)
+        known, cached = self._cache.add(prompt.blocks, conversation.lap)
+        if self.new_blocks is not None and (new := prompt.blocks[known:]):
+            self.new_blocks.append((conversation.number, turn, conversation.lap, new))
         return max(cached, prompt.reused_tokens)
 
     def _prompt(self, conversation: Conversation, turn: int) -> Awaitable[TurnRequest]:

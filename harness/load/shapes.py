@@ -3,11 +3,13 @@
 import asyncio
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dataset.workloads.types import Turn
-from harness.load.conversations import PROMPTS_AHEAD, ConversationSource
+from harness.load.conversations import PROMPTS_AHEAD, ConversationSource, SourceState
+from loadgen_harness.spec import BenchSpec
 
 _MOST_AHEAD = 20_000
 
@@ -20,10 +22,26 @@ class Users(ConversationSource):
     ramp_s: float = 0.0
 
     def prompts_ahead(self) -> int:
-        return max(PROMPTS_AHEAD, 2 * self.concurrency)
+        return max(PROMPTS_AHEAD, 2 * self.concurrency // self.shard.hosts)
+
+    def counted_in_all(self) -> int:
+        """Assume that the other shards have kept pace, so that none waits for another.
+
+        A shard can end only between passes, so its first conversation of one counts as the start.
+        """
+        following = self.shard.nth(self._counted)
+        pass_start = following - following % self.length.multiple_of
+        is_first_of_pass = not self._counted or self.shard.nth(self._counted - 1) < pass_start
+        return pass_start if is_first_of_pass else following
+
+    def combine(self, shards: Sequence[SourceState]) -> None:
+        super().combine(shards)
+        self.closed_s = min(each.closed_s for each in shards)
+        self.conversations = sum(each.conversations for each in shards)
+        self._counted = sum(each.counted for each in shards)
 
     async def play(self, tasks: asyncio.TaskGroup) -> None:
-        for user in range(self.concurrency):
+        for user in self.shard.part_of(self.concurrency):
             await self.sleep_until(due_s := self.ramp_s * user / self.concurrency)
             if not self.admit(due_s):
                 return
@@ -46,13 +64,16 @@ class OpenLoop(ConversationSource):
 
     def prompts_ahead(self) -> int:
         """Return a second's worth, at least."""
-        return int(min(max(PROMPTS_AHEAD, self.rate), _MOST_AHEAD))
+        return int(min(max(PROMPTS_AHEAD, self.rate / self.shard.hosts), _MOST_AHEAD))
 
     async def play(self, tasks: asyncio.TaskGroup) -> None:
-        for due_s in arrival_times(self.rate, self.burstiness, self.ramp_s, self.seed):
+        times = arrival_times(self.rate, self.burstiness, self.ramp_s, self.seed)
+        for number, due_s in enumerate(times):
             if not self.admit(due_s):
                 self.closed_s = min(self.closed_s, due_s)
                 return
+            if not self.shard.has(number):
+                continue
             await self.sleep_until(due_s)
             tasks.create_task(self.converse(await self.take(), due_s))
             await asyncio.sleep(0)  # Its query must be counted before the next `take`.
@@ -85,13 +106,31 @@ class Replay(ConversationSource):
     async def play(self, tasks: asyncio.TaskGroup) -> None:
         due_s = 0.0
         async with asyncio.TaskGroup() as own:
-            for _ in range(int(self.most_conversations())):
-                conversation = await self.take()
-                due_s = max(due_s, (conversation.turns[0].at_s or 0) / self.speedup)
+            for number in range(int(self.most_conversations())):
+                conversation = await self.take() if self.shard.has(number) else None
+                turns = conversation.turns if conversation else self.traffic.turns(number)
+                due_s = max(due_s, (turns[0].at_s or 0) / self.speedup)
                 if not self.admit(due_s):
                     break
+                if conversation is None:
+                    continue
                 await self.sleep_until(due_s)
                 own.create_task(self.converse(conversation, due_s))
                 await asyncio.sleep(0)  # Its query must be counted before the next `take`.
         if not self.is_out_of_time:
             self.closed_s = self.last_due_s
+
+
+def choose_shape(spec: BenchSpec, **shared: Any) -> ConversationSource:
+    """Make the load source that the spec asks for, with the fields that all sources share."""
+    if spec.users:
+        return Users(concurrency=spec.users, ramp_s=spec.ramp, **shared)
+    if spec.request_rate is None:
+        return Replay(speedup=spec.speedup or 1.0, **shared)
+    return OpenLoop(
+        rate=spec.request_rate,
+        burstiness=spec.burstiness or 1.0,
+        ramp_s=spec.ramp,
+        seed=spec.seed,
+        **shared,
+    )

@@ -23,7 +23,15 @@ from harness.report.telemetry_charts import telemetry_charts
 from harness.results.stored_run import StoredRun, has_long_chunks
 from harness.results.summary import format_ms
 from loadgen_harness.console import counted
-from loadgen_harness.result import BENCH, STATISTICS, LatencyStats, PrefixCacheStats, RunResult
+from loadgen_harness.result import (
+    BENCH,
+    STATISTICS,
+    EndpointMetrics,
+    HostMetrics,
+    LatencyStats,
+    PrefixCacheStats,
+    RunResult,
+)
 from loadgen_harness.telemetry import read_telemetry
 
 _MOST_ERRORS = 20
@@ -46,6 +54,7 @@ def run_page(run: StoredRun) -> ReportPage:
             Section("Over time", list(_over_time(run))),
             Section("Speculation", list(_speculation(result))),
             Section("Endpoints", list(_endpoints(result))),
+            Section("Hosts", list(_hosts(result))),
             Section("Client overhead", list(_client(run))),
             Section("Settings", _settings(run)),
         ],
@@ -252,26 +261,35 @@ def _speculation(result: RunResult) -> Iterator[Block]:
         )
 
 
+_PART_COLUMNS = ("Completed", "Failed", "Tokens/s", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99")
+
+
+def _part_cells(part: EndpointMetrics | HostMetrics) -> tuple[str | Cell, ...]:
+    return (
+        f"{part.completed:,}",
+        Cell(f"{part.failed:,}", tone="bad" if part.failed else "plain"),
+        "-" if part.tokens_per_s is None else f"{part.tokens_per_s:,.1f}",
+        *(
+            format_ms(getattr(stats, rank)) if stats else "-"
+            for stats in (part.ttft_ms, part.tpot_ms)
+            for rank in ("p50", "p99")
+        ),
+    )
+
+
 def _endpoints(result: RunResult) -> Iterator[Block]:
-    rows: list[tuple[str | Cell, ...]] = [
-        (
-            endpoint.url,
-            f"{endpoint.completed:,}",
-            Cell(f"{endpoint.failed:,}", tone="bad" if endpoint.failed else "plain"),
-            "-" if endpoint.tokens_per_s is None else f"{endpoint.tokens_per_s:,.1f}",
-            *(
-                format_ms(getattr(stats, rank)) if stats else "-"
-                for stats in (endpoint.ttft_ms, endpoint.tpot_ms)
-                for rank in ("p50", "p99")
-            ),
-        )
-        for endpoint in result.endpoints
-    ]
-    if rows:
-        times = ("TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99")
-        yield Table(("Endpoint", "Completed", "Failed", "Tokens/s", *times), rows)
+    if rows := [(each.url, *_part_cells(each)) for each in result.endpoints]:
+        yield Table(("Endpoint", *_PART_COLUMNS), rows)
     if rows and not result.window:
         yield "The client measured these times, which are slightly below LoadGen's."
+
+
+def _hosts(result: RunResult) -> Iterator[Block]:
+    rows = [
+        (each.name, *_part_cells(each), format_ms(each.clock_error_ms)) for each in result.hosts
+    ]
+    if rows:
+        yield Table(("Host", *_PART_COLUMNS, "Clock error"), rows)
 
 
 def _client(run: StoredRun) -> Iterator[Block]:

@@ -17,7 +17,7 @@ _KEYS = tuple(field.name for field in fields(RequestRecord) if field.name != "me
 
 
 class RequestLog:
-    """With a `path`, enter it for the timed part of the run. Without one, it writes no file."""
+    """Enter it for the timed part of the run. Without a `path`, it writes no file."""
 
     def __init__(self, path: Path | None = None, earlier: Sequence[RequestRecord] = ()) -> None:
         """The `earlier` records are in the file already, and stay. With none, it starts afresh."""
@@ -32,8 +32,9 @@ class RequestLog:
         self.stalls = StallMeter()
 
     def __enter__(self) -> Self:
-        assert self._path
-        self._file = self._path.open("a" if self.resumed else "w", encoding="utf-8", buffering=1)
+        if self._path:
+            mode = "a" if self.resumed else "w"
+            self._file = self._path.open(mode, encoding="utf-8", buffering=1)
         self._cpu_at_start = _cpu_s()
         self.stalls.start()
         return self
@@ -41,17 +42,25 @@ class RequestLog:
     def __exit__(self, *_: object) -> None:
         self.stalls.stop()
         self.cpu_s = _cpu_s() - self._cpu_at_start
-        with suppress(OSError):  # Each line was flushed, so `add` has raised this already.
-            self._file.close()
+        if self._path:
+            with suppress(OSError):  # Each line was flushed, so `add` has raised this already.
+                self._file.close()
 
     def add(self, record: RequestRecord, reply: Mapping[str, object]) -> None:
         """Add a record. What `reply` holds goes only to the file."""
+        self.add_line(record, request_line(record, reply) if self._path else "")
+
+    def add_line(self, record: RequestRecord, line: str) -> None:
         self.records.append(record)
         self.failed += record.error is not None
         if self._path:
-            line = {key: getattr(record, key) for key in _KEYS} | {**reply}
-            line |= {key: hide(line[key]) for key in ("error", "endpoint") if line[key]}
-            self._file.write(json.dumps(line) + "\n")
+            self._file.write(line + "\n")
+
+
+def request_line(record: RequestRecord, reply: Mapping[str, object]) -> str:
+    line = {key: getattr(record, key) for key in _KEYS} | {**reply}
+    line |= {key: hide(line[key]) for key in ("error", "endpoint") if line[key]}
+    return json.dumps(line)
 
 
 def _cpu_s() -> float:

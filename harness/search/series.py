@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from backends import Backend
 from harness.config.bench import BenchPlan
 from harness.config.plan import RunPlan
-from harness.execution.bench import check_room, open_traffic
+from harness.execution.bench import open_traffic
 from harness.execution.fingerprint import SPEED, check_same, fingerprint
 from harness.execution.run import Run
 from harness.execution.session import Session, open_session
@@ -88,7 +88,6 @@ async def open_series(
             session = await stack.enter_async_context(open_session(plan, backend, folder))
             plan = session.adopt(plan).with_spec(resume=False)
             if bench:
-                check_room(session, bench.spec.users or 1)
                 traffic = await open_traffic(session, replace(bench, run=plan))
             else:
                 traffic = SampleTraffic(await session.workload(plan))
