@@ -172,7 +172,7 @@ def _trace(spec: WorkloadSpec, path: Path, records: _Records) -> _Source:
         make=partial(TraceConversations, trace, rows),
         kind=trace.kind,
         is_timed=is_timed,
-        notes=trace.notes + ([duration_note(np.nanmax(times) - times[0])] if is_timed else []),
+        notes=trace.notes + ([duration_note(times)] if is_timed else []),
         findings=trace.findings,
     )
 
@@ -200,7 +200,7 @@ def _texts(spec: WorkloadSpec, path: Path, records: _Records) -> _Source:
         make=partial(TextConversations, scripts),
         kind=reader.kind or ("conversations" if has_turns else "prompts"),
         is_timed=not untimed,
-        notes=reader.notes + ([duration_note(max(times) - min(times))] if times else []),
+        notes=reader.notes + ([duration_note(times)] if times else []),
         findings=reader.findings,
     )
 

@@ -5,6 +5,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from dataset.columns.record import RecordColumns
 
 MILLISECOND = 0.001
@@ -12,6 +15,7 @@ TIMESTAMPS = {"timestamp": MILLISECOND, "arrival_time": 1.0}
 PAUSES = {"delay": MILLISECOND, "delay_seconds": 1.0, "think_time": 1.0}
 """Each column's unit, in seconds."""
 _LATEST = 1e19
+_LONG_PAUSE_S = 600
 
 
 def as_seconds(value: Any, unit: float) -> float | None:
@@ -45,5 +49,9 @@ def read_pause(columns: RecordColumns) -> float:
     return 0.0
 
 
-def duration_note(seconds: float) -> str:
-    return f"Its timestamps span {seconds:,.1f} s"
+def duration_note(times: ArrayLike) -> str:
+    """Give a trace's length, and any pause so long that a replay would seem to hang."""
+    known = np.sort(np.asarray(times)[~np.isnan(times)])
+    pause_s = np.diff(known).max(initial=0)
+    pause = f", with no request for {pause_s:,.0f} s in a row" if pause_s >= _LONG_PAUSE_S else ""
+    return f"Its timestamps span {known[-1] - known[0]:,.1f} s{pause}"

@@ -1,6 +1,6 @@
 """Judge an agentic replay: its inline accuracy, and how it departs from its benchmark."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from accuracy.aggregate import ScoreBounds
 from accuracy.scorer import ReplyMessage
 from accuracy.tasks.agentic import METRIC, inline_accuracy
 from harness.config.bench import BenchPlan
-from harness.config.deviations import deviations, targets_apply
+from harness.config.deviations import targets_apply
 from harness.load.agentic import AgenticTraffic
 from harness.load.conversations import ConversationSource
 from loadgen_harness.findings import Finding
@@ -19,7 +19,7 @@ from loadgen_harness.folder import RESPONSES
 from loadgen_harness.result import RunResult
 from loadgen_harness.stored import read_lines
 
-_OF_LOADGEN = ("round", "scenario", "load")
+_OF_LOADGEN = ("round", "scenario", "load", "prefix_cache", "speculation")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,9 +32,16 @@ class _Response:
 
 
 def judge_replay(
-    result: RunResult, bench: BenchPlan, source: ConversationSource, folder: Path
+    result: RunResult,
+    bench: BenchPlan,
+    source: ConversationSource,
+    folder: Path,
+    deviations: Sequence[Finding],
 ) -> RunResult:
-    """Score every turn of a finished replay, whether or not it was due in the window."""
+    """Score every turn of a finished replay, whether or not it was due in the window.
+
+    `deviations` are those that `run` would list.
+    """
     traffic, benchmark = source.traffic, bench.run.benchmark
     assert isinstance(traffic, AgenticTraffic)
     metrics = {}
@@ -53,12 +60,13 @@ def judge_replay(
         bounds = ScoreBounds(benchmark.accuracy_targets, benchmark.accuracy_ceilings)
     missed = [Finding("accuracy_target", text) for text in bounds.missed(metrics).values()]
     held_to = {"accuracy_targets": bounds.targets, "accuracy_ceilings": bounds.ceilings}
-    shared = [each for each in deviations(bench.run) if each.code not in _OF_LOADGEN]
+    shared = [each for each in deviations if each.code not in _OF_LOADGEN]
     return structs.replace(
         result,
         status="invalid" if missed and result.status == "valid" else result.status,
         reasons=[*result.reasons, *missed],
         deviations=[*shared, *of_the_work, *_of_the_load(bench, traffic)],
+        warnings=[each for each in result.warnings if each not in shared],
         accuracy=metrics,
         settings=result.settings | held_to,
     )

@@ -39,6 +39,7 @@ from loadgen_harness.result import (
 from loadgen_harness.spec import TrafficSpec
 
 _DEFAULT_PERCENTILE = 99.0
+_NOTABLE_SHARE, _NOTABLE_HOLD_S = 0.1, 0.005
 _NOT_OF_A_BENCH = ("round", "scorer", "accuracy_targets", "accuracy_ceilings", "self_sized")
 _STILL_MATTER = ("overlong", "refused_field")
 """The deviations that would distort any measurement, and not only break a benchmark's rules."""
@@ -104,7 +105,8 @@ class BenchRun(Run):
             warnings = [*failure_reasons(log.records), *result.warnings]
             result = structs.replace(result, reasons=reasons, warnings=warnings)
         if self.bench.is_agentic:
-            return judge_replay(result, self.bench, self.source, self.folder)
+            found = [*super()._deviations(result.speculation)]
+            return judge_replay(result, self.bench, self.source, self.folder, found)
         return result
 
     def aborted(self, cause: Exception) -> RunResult:
@@ -179,6 +181,15 @@ class BenchRun(Run):
                 f"drain, and on average {in_flight:,.1f} requests were in flight. "
                 + (remedy if users else "It was too short, or its rate is beyond the backend"),
             )
+        held_s, records = self.source.held_back_s, self.log.records
+        busy_s = sum(record.latency_ms for record in records) / 1000
+        if held_s > max(_NOTABLE_SHARE * busy_s, _NOTABLE_HOLD_S * len(records)):
+            yield Finding(
+                "client_bottleneck",
+                f"the harness was the bottleneck: templating live replies delayed later turns by "
+                f"{held_s:,.1f} s in all, beside {busy_s:,.1f} s of latency, so the load was "
+                "lighter than asked. Give it cores of its own, or use --history recorded",
+            )
         if causes := self.source.cut_short:
             yield Finding(
                 "conversation_cut",
@@ -192,19 +203,30 @@ class BenchRun(Run):
     def _warnings(self, speculation: SpeculationStats | None) -> Iterator[Finding]:
         # Without LoadGen, the figures wait for no count and use no ids.
         of_loadgen = ("late_usage", "revised_count", "retokenized")
-        is_cached = self.plan.prefix_cache
-        for finding in super()._warnings(speculation):
-            if finding.code not in of_loadgen and not (
-                is_cached and finding.code == "prefix_cache"
-            ):
-                yield finding
-        yield from (each for each in super()._deviations(speculation) if each.code in _STILL_MATTER)
+        warnings, departures = (
+            [*super()._warnings(speculation)],
+            [*super()._deviations(speculation)],
+        )
+        yield from (each for each in warnings if each.code not in (*of_loadgen, "prefix_cache"))
+        yield from (each for each in departures if each.code in _STILL_MATTER)
+        if not self.plan.prefix_cache:
+            of_the_cache = [each for each in warnings + departures if each.code == "prefix_cache"]
+            yield from of_the_cache[:1] or self._unchecked_cache()
         for setup in self.info.draft_setups if self.info else ():
             if setup.inexact:
                 text = f"drafts are accepted without exact verification: {', '.join(setup.inexact)}"
                 yield Finding("speculation", text)
         if isinstance(self.traffic, ConversationTraffic):
             yield from self.traffic.conversations.findings
+
+    def _unchecked_cache(self) -> Iterator[Finding]:
+        """Warn if an unknown server, which is sent no salts, does not count its cache hits."""
+        if self.info and self.info.name == "openai" and not self.reply_checks.counts_cache_hits:
+            yield Finding(
+                "prefix_cache",
+                "the server is sent no cache_salt and reports no cached tokens, so its prefix "
+                "cache may have been used. Switch that off in the server",
+            )
 
     def _effective_settings(self) -> dict[str, Any]:
         bench, spec, settings = self.bench, self.bench.spec, super()._effective_settings()

@@ -187,10 +187,10 @@ class Run:
     def _deviations(self, speculation: SpeculationStats | None) -> Iterator[Finding]:
         plan, info, workload = self.plan, self.info, self.workload
         yield from deviations(plan, workload.prepared if workload else None, info)
-        if info is None or workload is None:
+        if info is None:
             return
         yield from (Finding(getattr(text, "code", "backend"), text) for text in info.deviations)
-        if workload.prompt_form == "messages":
+        if workload and workload.prompt_form == "messages":
             yield Finding("chat_template", "the server applies its own chat template")
         if self.reply_checks.saw_cache_hits or self.backend_stats.cached_tokens:
             yield Finding("prefix_cache", "prompts were served from a prefix cache")

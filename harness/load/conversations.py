@@ -108,6 +108,7 @@ class SourceState:
     conversations: int
     counted: int
     turns_taken: int
+    held_back_s: float
 
 
 @dataclass(slots=True)
@@ -145,6 +146,8 @@ class ConversationSource(LoadSource):
         self.conversations = self._counted = self._turns_taken = 0
         self.cut_short: list[str] = []
         """Why each conversation with a live history ended before its last turn."""
+        self.held_back_s = 0.0
+        """How long live turns waited for their prompts, in all. It is in no latency."""
         self._due: asyncio.Queue[Query | None] = asyncio.Queue()
         self._ready: deque[asyncio.Future[Conversation]] = deque()
         self._ids, self._numbers = itertools.count(), map(self.shard.nth, itertools.count())
@@ -185,6 +188,7 @@ class ConversationSource(LoadSource):
             conversations=self.conversations,
             counted=self._counted,
             turns_taken=self._turns_taken,
+            held_back_s=self.held_back_s,
         )
 
     def combine(self, shards: Sequence[SourceState]) -> None:
@@ -192,6 +196,7 @@ class ConversationSource(LoadSource):
         self.has_ended = all(each.has_ended for each in shards)
         self.is_out_of_time = any(each.is_out_of_time for each in shards)
         self._turns_taken = sum(each.turns_taken for each in shards)
+        self.held_back_s = sum(each.held_back_s for each in shards)
         # On a schedule, every shard admits all conversations and plays only its own.
         self.closed_s = max(each.closed_s for each in shards)
         self.conversations = max(each.conversations for each in shards)
@@ -306,7 +311,9 @@ class ConversationSource(LoadSource):
                 return due_s
             prompt = await (making or self._prompt(conversation, index))
             if is_live:  # Templating the reply is our work, which no server should be charged.
-                due_s = max(due_s, self._now_s())
+                late_s = max(self._now_s() - due_s, 0.0)
+                self.held_back_s += late_s
+                due_s += late_s
             await self.sleep_until(due_s)
             awaited = self._issue(conversation, index, due_s, prompt)
         except DatasetError as error:

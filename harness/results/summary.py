@@ -101,7 +101,7 @@ def _totals(result: RunResult) -> Iterator[str]:
     if (cache := result.prefix_cache) and (cache.hit_rate or cache.ideal_hit_rate):
         rate = "not reported" if cache.hit_rate is None else f"{cache.hit_rate:.1%}"
         ideal = "" if cache.ideal_hit_rate is None else f"; the ideal is {cache.ideal_hit_rate:.1%}"
-        off = "" if result.settings.get("prefix_cache") else " (the cache is off)"
+        off = "" if result.settings.get("prefix_cache") else " (with --no-prefix-cache)"
         yield _line("Cache hits", f"{rate}{off}{ideal}")
     if result.speculation:
         yield _line("Speculation", str(result.speculation))

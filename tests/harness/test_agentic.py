@@ -143,6 +143,14 @@ def test_the_targets_bind_only_the_benchmarks_own_work(replay, serve, answer, fl
     assert (outcome.status, len(outcome.result["deviations"])) == ((1, 0) if reason else (0, 1))
 
 
+def test_a_change_to_the_request_is_a_deviation(replay, serve):
+    with serve(lambda seen: page("no top_k", 400) if "top_k" in seen.body else agent()) as server:
+        result = replay(f'--url {server.url} --extra-body {{"n":1}}').result
+    refused = "the server refuses top_k 20, so its own default applies"
+    assert result["deviations"] == ["--extra-body sets n", refused]
+    assert refused not in result["warnings"]
+
+
 def test_a_missing_reply_scores_nothing(replay, serve):
     with serve(lambda seen: agent() if "tools" in seen.body else page("no", 500)) as server:
         result = replay(f"--url {server.url}").result
@@ -208,7 +216,7 @@ def test_a_bad_row_is_named(replay, at, change, message):
 
 @pytest.mark.skipif(not SAMPLE.is_file(), reason="needs ../shared")
 def test_the_prompts_are_those_of_the_reference_client():
-    """The digest is of what mlcommons/endpoints ea33275 sent in two salted passes."""
+    """The digest is of the prompts that mlcommons/endpoints ea33275 makes for two passes."""
     source, _ = read_agentic(BenchSpec(), SAMPLE, load_benchmark("kimi-k3").agentic)
     opened = source.open(None, LengthBudget(10**6, 8), with_messages=True)
     digest = hashlib.sha256()
@@ -218,4 +226,4 @@ def test_the_prompts_are_those_of_the_reference_client():
                 prompt = opened.prompt(row, turn, {}, lap)
                 sent = [{k: v for k, v in m.items() if v is not None} for m in prompt.messages]
                 digest.update(json.dumps([sent, prompt.tools], sort_keys=True).encode())
-    assert digest.hexdigest()[:16] == "DIGEST"
+    assert digest.hexdigest()[:16] == "058779273b873fa8"

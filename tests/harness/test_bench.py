@@ -5,6 +5,7 @@ import json
 import math
 import random
 import statistics
+import time
 from collections import Counter
 
 import numpy as np
@@ -14,10 +15,12 @@ import loadgen_harness as lh
 from backends import Chunk, RequestError, Usage
 from harness.cli import commands
 from harness.load.shapes import arrival_times
+from harness.load.traffic import ConversationTraffic
 from harness.results import gaps
 from harness.results.bench_metrics import choose_window
 from harness.results.metrics import Limits, latency_stats, measure, measure_goodput
 from loadgen_harness.result import STATISTICS, RequestRecord, StoredChunks
+from tests.backends.fake_server import completion, models, page, serving
 from tests.harness.scripted import EOS, ScriptedBackend, pause
 
 TEMPLATE = (
@@ -133,6 +136,50 @@ def test_a_live_conversation_ends_at_a_failure_or_at_the_context_length(bench):
     assert "2 conversations with a live history ended early" in outcome.out
 
 
+@pytest.mark.parametrize(
+    ("owner", "refused", "flags", "warning"),
+    [
+        ("vllm", "ignore_eos", "", "refuses ignore_eos True"),
+        ("vllm", "cache_salt", "", "the hit rate can exceed the ideal one"),
+        ("vllm", "cache_salt", "--no-prefix-cache", "served from another's cached prefix"),
+        ("someone", "", "--no-prefix-cache", "its prefix cache may have been used"),
+    ],
+)
+def test_a_server_that_changes_the_workload_is_warned_of(
+    command, benchmark_file, tmp_path, owner, refused, flags, warning
+):
+    def answer(seen):
+        return page(f"no {refused}", 400) if refused in seen.body else completion([10, 11])
+
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "w10"}')
+    with serving({"/v1/models": models(owner), "/v1/completions": answer}) as server:
+        flags += f" --url {server.url} --api completions --dataset rows.jsonl --osl 2"
+        data = ("--benchmark", benchmark_file, "--tokenizer", benchmark_file.with_name("model"))
+        outcome = command(
+            "bench", *data, *flags.split(), "--output-dir", "out", folder=tmp_path / "out"
+        )
+    assert sum(warning in text for text in outcome.result["warnings"]) == 1, outcome.out
+
+
+def test_slow_templating_is_in_no_latency_and_is_warned_of(bench, monkeypatch):
+    def slow_request(self, row, turn, *arguments):
+        time.sleep(0.3 * turn)
+        return request(self, row, turn, *arguments)
+
+    request = ConversationTraffic.request
+    monkeypatch.setattr(ConversationTraffic, "request", slow_request)
+    outcome = bench("--history live", rows=[chat(10, 2)])
+    first, second = outcome.rows
+    assert second["scheduled_s"] - first["done_s"] >= 0.29
+    assert "templating live replies delayed later turns" in outcome.out
+
+
+def test_a_long_pause_in_a_trace_is_told_before_the_run(bench):
+    rows = [{"timestamp": ms, "input_length": 8, "output_length": 2} for ms in (0, 1e3, 901e3)]
+    outcome = bench("--replay --speedup 100000", rows=rows)
+    assert "span 901.0 s, with no request for 900 s in a row" in outcome.out + outcome.err
+
+
 def test_each_pass_has_a_salt_and_the_ideal_cache_respects_it(bench):
     def cached_tokens(request):
         """Count the hits of a real cache with pages of 16."""
@@ -189,6 +236,7 @@ def test_the_warm_up_stays_out_of_the_figures(bench):
         "end_s": 0.42,
         "requests": 4,
         "includes_drain": False,
+        "drained_s": None,
     }
     assert (len(table), table.measured.sum()) == (9, 4)
     assert result["ttft_ms"]["max"] == pytest.approx(table[table.measured].ttft_ms.max())
