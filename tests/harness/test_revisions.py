@@ -44,14 +44,14 @@ def test_a_revision_reaches_a_run_its_score_and_its_report(two_commits, launch, 
     for name in ("score", "report"):
         again = command(name, outcome.folder)
         assert again.status == 0, again.err
-    assert "a5 a6 a7" in page.read_text()
+    assert "a5a6a7" in page.read_text()
 
 
 @slow
 def test_a_revision_reaches_serve(two_commits):
     with Server("--revision=v1", "--runner=cpu", model="org/model") as server:
         reply = server.one(prompt=[5, 6, 7], max_tokens=4, ignore_eos=True)
-        assert reply["text"].split() == [f"a{token}" for token in reply["token_ids"]]
+        assert reply["text"] == "".join(f"a{token}" for token in reply["token_ids"])
         assert OLD in server.fetch("/server_info")[1]
 
 

@@ -75,6 +75,8 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        # transformers keeps its first client, and with it that hub's address.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield state
         server.shutdown()
@@ -127,9 +129,10 @@ def test_a_revision_chooses_the_tokenizer_too(hub):
 
 
 def test_serve_fetches_the_chat_template_of_a_tokenizer_that_the_engine_cached(hub):
-    tiny.save_qwen(hub.root / NEW)
+    tiny.save_model(hub.root / NEW)
     save_tokenizer(hub.root / NEW, "w", chat_template="w7")
     load()
+    assert list(hub.root.glob("cache/*/snapshots/*/tokenizer.json"))
     chat = ChatBody(messages=[Message("user", "a")])
     assert Vocabulary("org/model").encode_chat(chat, 10) == ([7], "")
     hub.asked.clear()
