@@ -1,7 +1,7 @@
 """The `local` backend: our engine, in a process of its own so that it never delays a timestamp."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 
 from backends.child import Child
 from backends.metering import ServerSample
@@ -22,6 +22,10 @@ class LocalBackend(Child):
 
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         return self.stream(request)
+
+    async def top_logprobs(self, input_ids: Sequence[int]) -> Mapping[int, float]:
+        top: Mapping[int, float] = await self.ask(list(input_ids))
+        return top
 
     def samplers(self) -> Mapping[str, Callable[[], Awaitable[ServerSample]]]:
         return {"local": self._sample}

@@ -1,7 +1,7 @@
 """The engine's side of the local backend.
 
 It talks to a `Child`: its set-up is (model, options), it answers with a `BackendInfo`, and its
-jobs are `Request`s, or "sample" for a `ServerSample`.
+jobs are `Request`s, "sample" for a `ServerSample`, or a list of ids for the next token's logprobs.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass, field
 from queue import SimpleQueue
 from typing import Any, Literal
 
+from backends.logprobs import TOP_LOGPROBS
 from backends.metering import ServerSample
 from loadgen_harness import processes as wire
 from loadgen_harness.backend import (
@@ -32,6 +33,7 @@ from mtp_engine import Completion, Engine, EngineConfig, ModelError, SamplingPar
 _HOLD_S = 0.25
 """Tokens between a reply's first and last wait up to this long, since waking the harness at every
 step would take a core from the kernels. Every token is timed here, at the end of its step."""
+_FOR_LOGPROBS = SamplingParams(max_new_tokens=1, logprobs=TOP_LOGPROBS, cache_salt=None)
 
 
 @dataclass(slots=True)
@@ -57,7 +59,7 @@ class _Service:
                 self._handle(*inbox.get())
             self._step()
 
-    def _handle(self, key: int, request: Request | Literal["sample"] | None) -> None:
+    def _handle(self, key: int, request: Request | Literal["sample"] | list[int] | None) -> None:
         if isinstance(request, str):
             return self._connection.sendall(wire.encode([(key, _sample(self._engine))]))
         if request is None:
@@ -65,7 +67,11 @@ class _Service:
                 self._engine.cancel(self._request_ids[key])
             return
         try:
-            request_id = self._engine.submit(request.input_ids, _sampling_params(request))
+            if isinstance(request, list):
+                request, params = Request(input_ids=request, max_new_tokens=1), _FOR_LOGPROBS
+            else:
+                params = _sampling_params(request)
+            request_id = self._engine.submit(request.input_ids, params)
         except ValueError as error:
             self._connection.sendall(wire.encode([(key, RequestError(str(error)))]))
         else:
@@ -90,7 +96,9 @@ class _Service:
         if outgoing:
             self._connection.sendall(wire.encode(outgoing))
 
-    def _release(self, reply: _Reply, end: Completion | None = None) -> tuple[int, Chunk]:
+    def _release(self, reply: _Reply, end: Completion | None = None) -> tuple[int, object]:
+        if end and end.logprobs:
+            return reply.key, end.logprobs[0].top
         drafts = None
         if end and self._engine.speculative_steps:
             drafts = DraftCounts(

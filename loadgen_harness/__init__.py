@@ -6,13 +6,23 @@ Every process of ours imports this package first, so the API is loaded only when
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from loadgen_harness.api import PeakResult, Result, SweepResult, bench, load, run, sweep
+    from loadgen_harness.api import (
+        ExperimentResult,
+        PeakResult,
+        Result,
+        SweepResult,
+        bench,
+        load,
+        run,
+        sweep,
+    )
     from loadgen_harness.errors import Error
     from loadgen_harness.findings import Finding
     from loadgen_harness.result import LatencyStats
 
 __all__ = [
     "Error",
+    "ExperimentResult",
     "Finding",
     "LatencyStats",
     "PeakResult",

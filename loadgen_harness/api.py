@@ -12,7 +12,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
@@ -21,12 +21,15 @@ from msgspec import structs
 from loadgen_harness import processes
 from loadgen_harness.config import make_spec
 from loadgen_harness.errors import Error, SetupError
+from loadgen_harness.experiment import Experiment
 from loadgen_harness.findings import Finding
 from loadgen_harness.flags import Spec, convert_keys
 from loadgen_harness.folder import (
     RESULT,
     find_runs,
+    is_experiment,
     is_series,
+    read_experiment,
     read_replies,
     read_requests,
     read_result,
@@ -129,6 +132,39 @@ class PeakResult(Peak):
     folder: Path
 
 
+@dataclass(kw_only=True)
+class ExperimentResult(Experiment):
+    """An experiment.json. `load(result.folder / variant.name / "repeat-1")` is one sweep."""
+
+    folder: Path
+
+    @property
+    def levels(self) -> "DataFrame":
+        """Make one row for each variant and level, with its values and its means over repeats."""
+        import pandas as pd
+
+        return pd.DataFrame(
+            {"variant": variant.name, **variant.values, "concurrency": level.concurrency}
+            | {"repeats": len(level.runs), "tokens_per_step": level.tokens_per_step}
+            | {name: figure.mean for name, figure in level.figures.items()}
+            for variant in self.variants
+            for level in variant.levels
+        )
+
+    @property
+    def ratios(self) -> "DataFrame":
+        """Make one row for each variant, level and metric, with its ratio to the baseline's."""
+        import pandas as pd
+
+        return pd.DataFrame(
+            {"variant": variant.name, "concurrency": level.concurrency, "metric": name}
+            | asdict(ratio)
+            for variant in self.variants
+            for level in variant.levels
+            for name, ratio in level.ratios.items()
+        )
+
+
 def _with_flags_of(kind: type[Spec]) -> Callable[[F], F]:
     """List the flags in a function's signature, for `help` and a notebook's completion."""
 
@@ -160,18 +196,27 @@ def bench(*, config: _File | None = None, quiet: bool = False, **flags: Any) -> 
 
 
 @_with_flags_of(SweepSpec)
-def sweep(*, config: _File | None = None, quiet: bool = False, **flags: Any) -> SweepResult:
-    """Do what `loadgen-harness sweep` does. The arguments and errors are those of `run`."""
+def sweep(
+    *, config: _File | None = None, quiet: bool = False, **flags: Any
+) -> SweepResult | ExperimentResult:
+    """Do what `loadgen-harness sweep` does. The arguments and errors are those of `run`.
+
+    With `repeats` or `vary`, such as `{"speculative_steps": [0, 3]}`, it is an experiment.
+    """
     folder = _call(SweepSpec, flags, config, quiet)
+    if is_experiment(folder):
+        return ExperimentResult(**vars(read_experiment(folder)), folder=folder)
     return SweepResult(**vars(read_series(folder)), folder=folder)
 
 
-def load(folder: _File) -> Result | SweepResult | PeakResult:
-    """Read the folder of a run, a sweep or a peak search, which any release may have written."""
+def load(folder: _File) -> Result | SweepResult | PeakResult | ExperimentResult:
+    """Read the folder of a run, a sweep, an experiment or a peak search, of any release."""
     path = _path(folder).absolute()
     path = path if os.path.isdir(path) else find_runs(path)[0]  # noqa: PTH112  # It never raises.
     if not is_series(path):
         return _load_runs(path)
+    if is_experiment(path):
+        return ExperimentResult(**vars(read_experiment(path)), folder=path)
     record = read_series(path)
     return (PeakResult if isinstance(record, Peak) else SweepResult)(**vars(record), folder=path)
 

@@ -17,11 +17,13 @@ from loadgen_harness.flags import Spec, convert_keys, flags_of, spelled
 from loadgen_harness.folder import CONFIG
 from loadgen_harness.secrets import (
     HIDDEN,
+    hide,
     hide_in_command,
     hide_in_header,
     hide_in_url,
     without_secrets,
 )
+from loadgen_harness.varied import join_vary, split_vary
 
 S = TypeVar("S", bound=Spec)
 
@@ -82,6 +84,11 @@ def _with_paths_from(
             return tuple(moved(key, item) for item in value)
         if isinstance(value, Path):
             return folder / value
+        if key == "vary":
+            name, texts = split_vary(value)
+            if (key := name.replace("-", "_")) not in flags_of(kind) or key == "vary":
+                return value
+            return join_vary(name, [text and moved(key, text) for text in texts])
         if (is_path := flags_of(kind)[key][1].is_path) is None:
             return value
         if key == "model" and is_served_name:
@@ -123,6 +130,8 @@ def _stored(key: str, value: Any) -> Any:
             return hide_in_header(value)
         case "url":
             return hide_in_url(value)
+        case "vary":
+            return hide(value)
         case "launch":
             return hide_in_command(value)
         case "extra_body" | "chat_template_kwargs":

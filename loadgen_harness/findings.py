@@ -7,7 +7,7 @@ Code = Literal[
     # Why a run is not valid.
     "request_failed", "aborted", "interrupted", "stopped_early", "no_result",
     "loadgen_error", "loadgen_invalid", "over_limit", "too_short", "too_few_requests",
-    "compliance_failed", "no_valid_rate", "error_rate",
+    "compliance_failed", "no_valid_rate", "error_rate", "lossy",
     "not_scored", "scoring_failed", "missing_replies", "accuracy_target",
     # How it deviates from its benchmark.
     "model", "tokenizer", "round", "scenario", "scorer", "data", "sampling", "ignore_eos",
@@ -22,6 +22,7 @@ Code = Literal[
     "conversation_cut", "mixed_releases",
     "unused_column", "skipped_rows", "suspect_row", "block_size",
     "telemetry",
+    "lossless_unproven", "prompt_lookup",
     # Stored by a release that had no codes.
     "unknown",
 ]

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from loadgen_harness.benchmarks import COMPLIANCE_TESTS
 from loadgen_harness.errors import SetupError
+from loadgen_harness.experiment import Experiment
 from loadgen_harness.mlperf_files import (
     ACCURACY_TXT,
     AUDIT_CONFIG,
@@ -19,8 +21,10 @@ from loadgen_harness.mlperf_files import (
     USER_CONF,
 )
 from loadgen_harness.result import MODES, Mode, RequestRecord, RunResult, StoredChunks, StoredReply
-from loadgen_harness.series import Peak, Sweep
+from loadgen_harness.series import Peak, SeriesRecord, Sweep
 from loadgen_harness.stored import read_json, read_lines
+
+R = TypeVar("R", bound=SeriesRecord)
 
 RESULT = "result.json"
 REQUESTS = "requests.jsonl"
@@ -34,10 +38,11 @@ RESUME = "resume.json"
 SUBMIT = "submit.json"
 SERVER_LOG = "server.log"
 LOCK = ".lock"
+REPLIES = "replies.json"
 
 _NEVER_OVERWRITTEN = (
     *(RESULT, REQUESTS, SAMPLES, USER_CONF, ACCURACY_TXT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS),
-    *(AUDIT_CONFIG, *COMPLIANCE_TESTS, RESPONSES, Peak.FILE, Sweep.FILE),
+    *(AUDIT_CONFIG, *COMPLIANCE_TESTS, RESPONSES, Peak.FILE, Sweep.FILE, Experiment.FILE),
 )
 _PARTS = ("performance", "performance/run_1", "accuracy")
 """The runs within the folder of `--mode both`, or of a submission's result."""
@@ -65,7 +70,18 @@ def read_replies(folder: Path) -> Iterator[StoredReply]:
 
 
 def read_series(folder: Path) -> Peak | Sweep:
-    kind: type[Peak | Sweep] = Peak if (folder / Peak.FILE).is_file() else Sweep
+    if is_experiment(folder):
+        raise SetupError(f"{folder}: holds an experiment, not one sweep. {name_a_run(folder)}")
+    if (folder / Peak.FILE).is_file():
+        return _read_record(folder, Peak)
+    return _read_record(folder, Sweep)
+
+
+def read_experiment(folder: Path) -> Experiment:
+    return _read_record(folder, Experiment)
+
+
+def _read_record(folder: Path, kind: type[R]) -> R:
     if not (folder / kind.FILE).stat().st_size:
         raise SetupError(f"{folder}: nothing has been measured yet. --resume continues it.")
     return read_json(folder / kind.FILE, kind)
@@ -78,7 +94,23 @@ def is_run(folder: Path) -> bool:
 
 def is_series(folder: Path) -> bool:
     """Whether `find-peak` or `sweep` wrote the folder. Its runs are the folders within."""
-    return (folder / Peak.FILE).is_file() or (folder / Sweep.FILE).is_file()
+    return any((folder / kind.FILE).is_file() for kind in (Peak, Sweep, Experiment))
+
+
+def is_experiment(folder: Path) -> bool:
+    """Whether a sweep with --vary or --repeats wrote the folder. It holds plain sweeps."""
+    return (folder / Experiment.FILE).is_file()
+
+
+def repeat_folder(variant: Path, repeat: int) -> Path:
+    return variant / f"repeat-{repeat}"
+
+
+def find_repeats(variant: Path) -> dict[int, Path]:
+    """Find the sweeps of one combination of an experiment, by the number of the repeat."""
+    files = (file for file in variant.glob(f"repeat-*/{Sweep.FILE}") if file.stat().st_size)
+    found = {file.parent.name.removeprefix("repeat-"): file.parent for file in files}
+    return dict(sorted((int(key), path) for key, path in found.items() if key.isdecimal()))
 
 
 def find_runs(path: Path, *, recursive: bool = False) -> list[Path]:
@@ -110,7 +142,8 @@ def _runs_among(folders: Sequence[Path]) -> list[Path]:
 
 def name_a_run(folder: Path) -> str:
     """Advise the user to name a run's folder, with an example from within this one."""
-    patterns = (f"{depth}/{name}" for depth in ("*", "*/*") for name in (DETAIL_LOG, RESULT))
+    depths = ("*", "*/*", "*/repeat-*/*")
+    patterns = (f"{depth}/{name}" for depth in depths for name in (DETAIL_LOG, RESULT))
     found = (path.parent for pattern in patterns for path in folder.glob(pattern))
     example = min(found, default=None)
     return f"Name the folder of a run{f', such as {example}' if example else ''}."

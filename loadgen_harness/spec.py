@@ -26,6 +26,7 @@ from loadgen_harness.flags import (
     spelled,
     switch,
 )
+from loadgen_harness.varied import parse_vary
 
 RUNNERS = ("cpu", "torch")
 DEVICES = ("cpu", "cuda", "mps")
@@ -566,6 +567,20 @@ class SweepSpec(TrafficSpec, WorkloadSpec, LimitSpec, _OneScenario, TelemetrySpe
     prefix_cache: bool | None = switch(
         "let shared prefixes hit the cache, though never a repeated row (default: off)", None
     )
+    vary: tuple[str, ...] = flag(
+        "FLAG=A,B,...",
+        "sweep with each value of a flag, or of a {placeholder} in --launch; repeat it to run "
+        "every combination. The first value of the first is the baseline",
+        (),
+        parse=parse_vary,
+        secret=True,
+    )
+    repeats: Annotated[int, Meta(ge=1, le=1000)] | None = flag(
+        "N", "run everything N times, interleaved, for intervals from the repeats (default: 1)"
+    )
+    lossless_prompts: CountOrZero | None = flag(
+        "N", "greedy replies to compare, if --vary switches speculation; 0 is none (default: 32)"
+    )
 
     def level(self, concurrency: int) -> BenchSpec:
         """Derive a level's spec. At a rate or in a replay, it limits the requests in flight."""
@@ -580,6 +595,8 @@ class SweepSpec(TrafficSpec, WorkloadSpec, LimitSpec, _OneScenario, TelemetrySpe
             raise SetupError(
                 f"a sweep has no {self.scenario} scenario. Give --benchmark {self.benchmark}."
             )
+        if self.lossless_prompts is not None and not self.vary:
+            raise SetupError("--lossless-prompts needs --vary, such as speculative-steps=0,3.")
 
 
 @dataclass(frozen=True, kw_only=True)

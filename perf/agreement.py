@@ -62,6 +62,7 @@ def ours(args: argparse.Namespace, folder: Path) -> Reported:
         output_dir=folder / "ours",
         quiet=True,
     )
+    assert isinstance(sweep, lh.SweepResult)
     run = lh.load(sweep.folder / sweep.points[0].folder)
     assert isinstance(run, lh.Result)
     if not (run.ttft_ms and run.tpot_ms and run.tokens_per_s):

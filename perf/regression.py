@@ -29,6 +29,7 @@ _SHAPES = {
     "Server, 40": f"{_SERVER} --target-qps=25 --min-queries=40 --samples=20",
     "Server, 460": f"{_SERVER} --target-qps=160 --min-queries=460 --samples=23",
     "sweep": f"sweep --concurrency=1,8 --samples=8 {_LIMIT}",
+    "sweep, 3 repeats": f"sweep --concurrency=1,8 --samples=8 --repeats=3 {_LIMIT}",
 }
 
 
@@ -70,6 +71,11 @@ def measure(command: str, root: Path, runs: int, percent: float) -> list[list[bo
     ]
 
 
+def print_row(name: str, verdicts: list[list[bool]]) -> None:
+    cells = (f"{sum(own)} of {len(own)}" if own else "-" for own in verdicts)
+    print(f"{name:<18}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=whole(1), default=4, metavar="N", help="of equal settings")
@@ -82,11 +88,13 @@ def main() -> None:
     print(f"Each of {args.runs} equal runs is the baseline of every other run in its row.")
     columns = ("equal", "20% slower", "3x tail", "missed limit")
     print(f"{'pairs flagged':<18}" + "".join(f"{name:>14}" for name in columns))
+    totals: list[list[bool]] = [[] for _ in columns]
     for name in [args.only] if args.only else _SHAPES:
         with tempfile.TemporaryDirectory() as scratch:
             verdicts = measure(_SHAPES[name], Path(scratch), args.runs, args.percent)
-        cells = (f"{sum(own)} of {len(own)}" if own else "-" for own in verdicts)
-        print(f"{name:<18}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
+        print_row(name, verdicts)
+        totals = [before + own for before, own in zip(totals, verdicts, strict=True)]
+    print_row("all", totals)
 
 
 if __name__ == "__main__":

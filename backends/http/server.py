@@ -20,6 +20,7 @@ from backends.http.counters import parse_metrics
 from backends.http.dialects import dialect_named
 from backends.http.dialects.openai import EndpointInfo, Json, Route
 from backends.http.endpoint import Endpoint, Unreachable
+from backends.http.logprobs import fetch_logprobs
 from backends.http.streamer import StreamRequest, reconnect
 from backends.http.worker_pool import WorkerPool
 from backends.metering import BackendStats, ServerSample
@@ -146,6 +147,9 @@ class ServerBackend:
                 page = await self._endpoints[0].fetch(path, whole)
                 refusal = page.text if page.status in (400, 422) else None
         return self._fields.learn(path, body, refusal) if refusal else None
+
+    async def top_logprobs(self, input_ids: Sequence[int]) -> Mapping[int, float]:
+        return await fetch_logprobs(self._endpoints[0], self._dialect, input_ids)
 
     async def watch(self) -> NoReturn:
         assert self._pool is not None

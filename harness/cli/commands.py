@@ -109,6 +109,10 @@ def _execute_spec(spec: Spec) -> tuple[Exit, Path | None]:
             from harness.execution.bench import bench
 
             is_valid, folder = bench(spec, make_backend)
+        case SweepSpec() if spec.vary or spec.repeats:
+            from harness.search.experiment import run_experiment
+
+            is_valid, folder = run_experiment(spec, make_backend)
         case SweepSpec():
             from harness.search.sweep import sweep
 

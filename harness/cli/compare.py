@@ -19,7 +19,9 @@ examples:
 
 exit status:
   0 no regression, 1 a regression, 2 could not compare"""
-_RUN_FILES = re.compile(r"(result|scores|resume|submit|peak|sweep|telemetry|mlperf_log_\w+)\.json")
+_RUN_FILES = re.compile(
+    r"(result|scores|resume|submit|peak|sweep|experiment|telemetry|mlperf_log_\w+)\.json"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,6 +89,7 @@ def run(args: argparse.Namespace) -> Exit:
     from harness.compare.gate import check_baseline, judge
     from harness.compare.machine_output import as_json, as_junit
     from harness.compare.pages import comparison_page, sweeps_page, with_charts
+    from harness.compare.repeats import pool_repeats, read_repeated
     from harness.compare.sides import read_levels, read_sides, read_sweeps
     from harness.compare.work import check_same_work
     from harness.report.text import as_markdown, as_terminal
@@ -97,13 +100,17 @@ def run(args: argparse.Namespace) -> Exit:
     if percent is None and (args.junit or args.allow_different_work):
         flag = "--junit" if args.junit else "--allow-different-work"
         raise SetupError(f"{flag} needs --fail-on-regression PERCENT.")
-    sweeps = read_sweeps(folders)
-    groups = read_levels(folders, sweeps) if sweeps else [read_sides(folders)]
+    if repeated := read_repeated(folders, for_gate=percent is not None):
+        sweeps, groups = repeated.sweeps, repeated.groups
+    else:
+        sweeps = read_sweeps(folders)
+        groups = read_levels(folders, sweeps) if sweeps else [read_sides(folders)]
     if percent is not None:
         check_baseline(args.baseline, groups[0], sweeps)
         if not args.allow_different_work:
             check_same_work(groups, sweeps)
     comparisons = [compare(side, base) for base, *others in groups for side in others]
+    comparisons = pool_repeats(comparisons)
     gate = None if percent is None else judge(comparisons, sweeps, percent)
     page = sweeps_page(sweeps, comparisons, gate) if sweeps else comparison_page(comparisons, gate)
     page = page.titled(args.title)

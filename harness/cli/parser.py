@@ -108,11 +108,13 @@ _SWEEP_EXAMPLES = """\
 examples:
   loadgen-harness sweep --concurrency 1,2,4,8 --samples 32
   loadgen-harness sweep --url http://127.0.0.1:8000 --concurrency 1,8,64,256 --isl 1024 --osl 128
+  loadgen-harness sweep --vary speculative-steps=0,1,3 --repeats 3 --samples 32
+  loadgen-harness sweep --vary tp=1,2 --launch 'vllm serve Qwen/Qwen3-8B --port 8000 -tp {tp}'
 
 Every level makes whole passes over the data, so give a large data set --samples.
 
 exit status:
-  0 every level is valid, 1 one is invalid or failed, 2 could not start, 130 interrupted"""
+  0 every level is valid, 1 one is invalid, failed or lossy, 2 could not start, 130 interrupted"""
 
 _SUBMIT_EXAMPLES = """\
 examples:

@@ -29,7 +29,7 @@ class Change:
 
     @cached_property
     def same_characters(self) -> int:
-        return _common_prefix_length(self.before, self.after)
+        return common_prefix_length(self.before, self.after)
 
     @property
     def place(self) -> str:
@@ -71,7 +71,7 @@ def _find_changes(side: Side, base: Side) -> Changes:
         before, after = base_answers[j].full_text, answers[i].full_text
         same_tokens = None
         if by_tokens and not np.array_equal(ids[i], base_ids[j]):
-            same_tokens = _common_prefix_length(ids[i].tolist(), base_ids[j].tolist())
+            same_tokens = common_prefix_length(ids[i].tolist(), base_ids[j].tolist())
         if before != after or same_tokens is not None:
             states = base_scores.get(j, ScoreRow(j)).state, scores.get(i, ScoreRow(i)).state
             if "not scored" in states:
@@ -93,7 +93,7 @@ def _token_ids(run: StoredRun) -> dict[int, Column]:
     return {}
 
 
-def _common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
     differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
 
@@ -105,6 +105,8 @@ class Comparison:
     speed: list[MetricRatio]
     accuracy: list[MetricRatio]
     changes: Changes | None
+    repeats: int = 1
+    """How many pairs of runs `speed` comes from. The sides are those of one of them."""
 
     @property
     def name(self) -> str:

@@ -42,6 +42,10 @@ _SPEED_NOTE = (
     "They do not cover variation from run to run (another process, a warm cache, a hot chip), or "
     "other prompts and arrivals. To see that, add a second run of the baseline."
 )
+_REPEATS_NOTE = (
+    "Figures are geometric means of {} repeats, and the 95% confidence intervals come from their "
+    "spread. Statuses and limits are judged on the middle repeat, and the curves show the first."
+)
 _ACCURACY_NOTE = (
     "These intervals are over questions: what other questions of the same kind might give. They do "
     "not cover other seeds, if the replies were sampled."
@@ -106,17 +110,11 @@ def _first(messages: list[str], most: int) -> list[str]:
 def _statuses(sides: Sequence[Side]) -> Table:
     rows: list[list[str | Cell]] = []
     for mode in sides[0].runs:
-        results = [side.runs[mode].result for side in sides]
-        cells = (
-            Cell(
-                one.status.upper(),
-                ", ".join(
-                    filter(None, (one.scenario, counted(one.request_counts.completed, "request")))
-                ),
-                STATUS_TONES[one.status],
-            )
-            for one in results
-        )
+        cells = []
+        for run in (side.runs[mode] for side in sides):
+            status, size = run.result.status, run.result.request_counts.completed
+            detail = ", ".join(filter(None, (run.load_text, counted(size, "request"))))
+            cells.append(Cell(status.upper(), detail, STATUS_TONES[status]))
         rows.append([mode, *cells])
     return Table(("Run", *(side.name for side in sides)), rows, numeric=False)
 
@@ -291,6 +289,8 @@ def sweeps_page(
     """Lay out the sweeps' Pareto curves, and the main metrics at each shared concurrency."""
     first = [each for each in comparisons if each.side.level == comparisons[0].side.level]
     sides = [first[0].base, *(each.side for each in first)]
+    repeats = max(each.repeats for each in comparisons)
+    note = _REPEATS_NOTE.format(repeats) if repeats > 1 else _SPEED_NOTE
     sections = []
     for name in _OF_SWEEPS:
         columns = [
@@ -303,6 +303,6 @@ def sweeps_page(
             for side in sides[1:]
         ]
         table = _ratio_table(sides, columns)
-        sections.append(Section(name, [*table, _SPEED_NOTE] if name == THROUGHPUT else table))
+        sections.append(Section(name, [*table, note] if name == THROUGHPUT else table))
     found = [*warnings(comparisons), *missing_levels(sweeps)]
     return _page(sides, gate, [pareto_chart(sweeps), *warning_notes(found)], sections)

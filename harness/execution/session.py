@@ -20,7 +20,7 @@ from dataset.tokenize.budget import CONTEXT_FLAG
 from dataset.tokenize.tokenizer import tokenizer_commit
 from harness.config.data import Data, name_or_folder
 from harness.config.plan import RunPlan
-from harness.execution.launch import launch
+from harness.execution.launch import LaunchedServer, launch
 from harness.load.client import Client, Guard
 from harness.load.loadgen_settings import MIN_REPLY_TOKENS
 from harness.load.reply import ReplyTokenizer
@@ -109,12 +109,17 @@ class Session:
 
 
 @asynccontextmanager
-async def open_session(plan: RunPlan, backend: Backend, folder: Path) -> AsyncIterator[Session]:
-    """Start the backend, and close it at the end. A launched server's log goes to `folder`."""
+async def open_session(
+    plan: RunPlan, backend: Backend, folder: Path, launched: LaunchedServer | None = None
+) -> AsyncIterator[Session]:
+    """Start the backend, and close it at the end. A launched server's log goes to `folder`.
+
+    `launched` is the plan's server, if the caller has launched it.
+    """
     serving = plan.serving
     async with AsyncExitStack() as stack:
-        guards: list[Guard] = []
-        if plan.spec.launch:
+        guards: list[Guard] = [launched.watch] if launched else []
+        if plan.spec.launch and not launched:
             server = launch(plan.spec.launch, serving.urls, folder / SERVER_LOG)
             guards.append((await stack.enter_async_context(server)).watch)
         stack.push_async_callback(backend.close)

@@ -193,7 +193,7 @@ def _gap_charts(run: StoredRun) -> Iterator[Block]:
     if not (itl and raw and len(gaps.itl_ms)):
         return
     sample = f" From 1 in {gaps.every:,} of the requests." if gaps.every > 1 else ""
-    caption = f"A gap that brings m tokens counts as m gaps of a mth of it.{sample}"
+    caption = f"A gap that brings m tokens counts as m equal gaps.{sample}"
     yield timing.distribution("ITL", gaps.itl_ms, itl.p99, unit="tokens", caption=caption)
     if has_long_chunks(run.result):
         caption = f"The gaps as they came, which vLLM reports as ITL.{sample}"
@@ -218,6 +218,8 @@ def _throughput(result: RunResult) -> Iterator[Block]:
         parts[f"Per accelerator ({each.accelerators:,})"] = each.accelerators
     rows = [(name, *(f"{rate / n:,.2f}" for rate in known.values())) for name, n in parts.items()]
     yield Table(("", *known), rows)
+    if not result.window and known.get("Goodput, requests/s", 0) > (result.requests_per_s or 0):
+        yield "LoadGen leaves one request out of its rate, so goodput can be a little higher."
 
 
 def _stats_table(by_name: dict[str, LatencyStats]) -> Table:

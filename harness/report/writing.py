@@ -12,9 +12,11 @@ from harness.report.page import ReportPage
 from loadgen_harness.console import say, warn
 from loadgen_harness.errors import SetupError
 from loadgen_harness.files import write_lines
-from loadgen_harness.folder import REPORT, is_run, is_series
+from loadgen_harness.folder import REPORT, is_experiment, is_run, is_series
 
 _ASSETS = Path(__file__).with_name("assets")
+_DEEPEST_RUN = 3
+"""A run of an experiment is in VARIANT/REPEAT/LEVEL."""
 
 
 def write_report(
@@ -26,16 +28,23 @@ def write_report(
     from harness.report.run_page import run_page
     from harness.results.stored_run import open_run
 
-    if is_series(folder):
+    if is_experiment(folder):
+        from harness.report.experiment_page import experiment_page
+
+        page = experiment_page(folder)
+    elif is_series(folder):
         from harness.report.series_page import series_page
 
         page = series_page(folder)
     else:
         page = run_page(open_run(folder)) if is_run(folder) else log_page(folder)
-    shares = not alone and is_series(series := folder.absolute().parent)
+    above = folder.absolute().parents[:_DEEPEST_RUN]
+    series = next(filter(is_experiment, above), folder.absolute().parent)
+    shares = not alone and is_series(series)
     if shares and not (series / REPORT).exists():
         write_report(series)
-    write_html(page.titled(title), output := output or folder / REPORT, f"../{REPORT}" * shares)
+    library_page = "../" * (above.index(series) + 1) + REPORT if shares else ""
+    write_html(page.titled(title), output := output or folder / REPORT, library_page)
     return output
 
 

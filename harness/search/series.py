@@ -30,6 +30,14 @@ R = TypeVar("R", Peak, Sweep)
 
 
 @dataclass(frozen=True, slots=True)
+class Started:
+    """A backend that outlives the series, and the workload fitted to it."""
+
+    session: Session
+    traffic: Traffic
+
+
+@dataclass(frozen=True, slots=True)
 class Series(Generic[R]):
     session: Session
     plan: RunPlan
@@ -65,13 +73,14 @@ async def open_series(
     kind: type[R],
     spec: PeakSpec | SweepSpec,
     plan: RunPlan,
-    backend: Backend,
+    backend: Backend | Started,
     bench: BenchPlan | None = None,
     **fields: Any,
 ) -> AsyncIterator[Series[R]]:
     """Start or resume a series, and save and report it however the block ends.
 
     `bench` is a sweep's highest level. `fields` are those that a new record of this kind needs.
+    An experiment gives a backend that it has started, and prints its own summary.
     """
     path = spec.output_dir
     if spec.resume and path is None:
@@ -85,9 +94,14 @@ async def open_series(
             stack.enter_context(locked(folder, LOCK))
             stack.callback((folder / LOCK).unlink, missing_ok=True)
             earlier = read_series(folder) if (folder / kind.FILE).stat().st_size else None
-            session = await stack.enter_async_context(open_session(plan, backend, folder))
+            if isinstance(backend, Started):
+                session = backend.session
+            else:
+                session = await stack.enter_async_context(open_session(plan, backend, folder))
             plan = session.adopt(plan).with_spec(resume=False)
-            if bench:
+            if isinstance(backend, Started):
+                traffic = backend.traffic
+            elif bench:
                 traffic = await open_traffic(session, replace(bench, run=plan))
             else:
                 traffic = SampleTraffic(await session.workload(plan))
@@ -115,8 +129,9 @@ async def open_series(
         try:
             yield series
         finally:
-            show(series_text(record, folder))
+            if is_alone := not isinstance(backend, Started):
+                show(series_text(record, folder))
             series.save()
             report_after_run(folder)
-            if record.status in ("interrupted", "failed"):
+            if is_alone and record.status in ("interrupted", "failed"):
                 say(f"The same command with --resume --output-dir {folder} continues from here.")

@@ -11,7 +11,7 @@ from harness.config.plan import announce
 from harness.execution.bench import execute_bench
 from harness.execution.bench_run import BenchRun
 from harness.execution.telemetry import check_telemetry
-from harness.search.series import Series, open_series
+from harness.search.series import Series, Started, open_series
 from harness.tasks import run_interruptibly
 from loadgen_harness.console import say
 from loadgen_harness.errors import SetupError
@@ -29,19 +29,25 @@ _MIXED = Finding(
 
 def sweep(spec: SweepSpec, make_backend: BackendMaker) -> tuple[bool, Path]:
     """Return whether every level is valid, and the sweep's folder."""
+    plan = resolve_sweep(spec)
+    announce([plan.run])
+    series = run_interruptibly(run_sweep(spec, plan, make_backend(plan.run)))
+    return series.record.status == "valid", series.folder
+
+
+def resolve_sweep(spec: SweepSpec) -> BenchPlan:
+    """Check a spec, and return the plan of its highest level."""
     if spec.max_concurrency:
         raise SetupError("a sweep sets --max-concurrency itself. Give its levels as --concurrency.")
     plan = resolve_bench(spec.level(max(spec.concurrency)), spec)
     check_telemetry(spec)
-    announce([plan.run])
-    series = run_interruptibly(_sweep(spec, plan, make_backend(plan.run)))
-    return series.record.status == "valid", series.folder
+    return plan
 
 
-async def _sweep(spec: SweepSpec, plan: BenchPlan, backend: Backend) -> Series[Sweep]:
+async def run_sweep(spec: SweepSpec, plan: BenchPlan, backend: Backend | Started) -> Series[Sweep]:
     async with open_series(Sweep, spec, plan.run, backend, plan) as series:
         record = series.record
-        done = {point.concurrency for point in record.points if _is_measured(point)}
+        done = {point.concurrency for point in record.points if is_measured(point)}
         for level in (level for level in dict.fromkeys(spec.concurrency) if level not in done):
             own = replace(plan, spec=spec.level(level), run=series.plan)
             folder = series.claim(f"concurrency-{level}", replace(spec, concurrency=(level,)))
@@ -56,7 +62,7 @@ async def _sweep(spec: SweepSpec, plan: BenchPlan, backend: Backend) -> Series[S
         return series
 
 
-def _is_measured(point: Point) -> bool:
+def is_measured(point: Point) -> bool:
     """Whether resuming keeps a level. One that is over a limit is an answer too."""
     is_over = bool(point.reasons) and all(each.code == "over_limit" for each in point.reasons)
     return point.status == "valid" or is_over

@@ -8,7 +8,7 @@ from msgspec.json import encode
 
 from mtp_engine.server.jobs import JobMaker
 from mtp_engine.server.messages import GenerationJob, Piece
-from mtp_engine.server.schema import Body, ChatBody
+from mtp_engine.server.schema import Body, ChatBody, CompletionBody
 from mtp_engine.server.tool_calls import CallParser
 
 Json = dict[str, Any]
@@ -127,14 +127,18 @@ class ResponseBuilder:
                 ]
             }
         return {
-            "tokens": [self._spell(token)[0] for token in piece.token_ids],
+            "tokens": [self._name(token) for token in piece.token_ids],
             "token_logprobs": [chosen for chosen, _ in piece.logprobs],
             "top_logprobs": [
-                {self._spell(each)[0]: value for each, value in (top | {token: chosen}).items()}
+                {self._name(each): value for each, value in (top | {token: chosen}).items()}
                 for token, (chosen, top) in rows
             ],
             "text_offset": piece.offsets,
         }
+
+    def _name(self, token: int) -> str:
+        by_id = isinstance(self._body, CompletionBody) and self._body.return_tokens_as_token_ids
+        return f"token_id:{token}" if by_id else self._spell(token)[0]
 
     def _entry(self, token: int, logprob: float) -> Json:
         text, raw = self._spell(token)

@@ -81,6 +81,7 @@ class Body(Struct, kw_only=True):
 class CompletionBody(Body, kw_only=True):
     prompt: str | list[int | str | list[int]]
     logprobs: _TopLogprobs | None = None
+    return_tokens_as_token_ids: bool = False
     add_special_tokens: bool = True
 
 

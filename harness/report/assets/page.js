@@ -2,7 +2,7 @@
 
 const CARDS_AT_A_TIME = 15;
 const LIBRARY_WAIT_MS = 2000;
-const LABEL_OFFSETS = [[1, -1], [-1, -1], [1, 1], [-1, 1], [0, -1.3], [0, 1.3]];
+const LABEL_OFFSETS = [[1, -1], [1, 0], [-1, 1], [-1, 0], [-1, -1], [1, 1], [0, -1.5], [0, 1.5]];
 
 // A level of a sweep gets plotly.js from the sweep's page. A page may not read another local file,
 // so that one opens in a frame and sends it. The content security policy checks its hash.
@@ -48,21 +48,28 @@ async function draw(chart) {
   placeLabels(chart);
 }
 
-// Move each point's label to a free corner, or hide it. Hovering still shows it.
+// Move each point's label to a free place that is nearest to that point, or hide it.
+// Hovering still shows it.
 function placeLabels(chart) {
   const labels = [...chart.querySelectorAll(".scatterlayer .textpoint")];
   if (!labels.length) return;
   const boxOf = (element) => element.getBoundingClientRect();
   const frame = boxOf(chart);
-  const taken = [...chart.querySelectorAll(".scatterlayer .point, .annotation")].map(boxOf);
+  const points = [...chart.querySelectorAll(".scatterlayer .point")].map(boxOf);
+  const taken = [...points, ...[...chart.querySelectorAll(".annotation")].map(boxOf)];
+  const distance = (a, b) =>
+    Math.hypot(a.left + a.right - b.left - b.right, a.top + a.bottom - b.top - b.bottom) / 2;
   const overlap = (a, b) =>
     a.left < b.right + 1 && b.left < a.right + 1 && a.top < b.bottom && b.top < a.bottom;
   for (const label of labels) {
-    const { width, height } = boxOf(label);
+    label.style.translate = "";
+    const start = boxOf(label);
+    const own = points.reduce((a, b) => (distance(start, b) < distance(start, a) ? b : a));
     const fits = LABEL_OFFSETS.some(([x, y]) => {
-      label.style.translate = `${x * (width / 2 + 7)}px ${y * (height / 2 + 4)}px`;
+      label.style.translate = `${x * (start.width / 2 + 11)}px ${y * (start.height / 2 + 3)}px`;
       const box = boxOf(label);
-      return box.right <= frame.right && !taken.some((other) => overlap(box, other));
+      const isNearest = points.every((other) => distance(box, other) > distance(box, own) - 0.5);
+      return isNearest && box.right <= frame.right && !taken.some((other) => overlap(box, other));
     });
     label.style.visibility = fits ? "" : "hidden";
     if (fits) taken.push(boxOf(label));
