@@ -9,6 +9,7 @@ import numpy as np
 
 from accuracy.errors import ScoringError
 from accuracy.log import read_log
+from accuracy.scripts import AUTO, script_of
 from harness.compare.ratios import MetricRatio, accuracy_ratios, speed_ratios
 from harness.compare.sides import Side, same_samples
 from harness.results.answers import ScoreRow, read_answers, read_scores
@@ -83,7 +84,10 @@ def _find_changes(side: Side, base: Side) -> Changes:
 
 def _share_tokens(*runs: StoredRun) -> bool:
     names = {run.result.settings.get("tokenizer") for run in runs}
-    return len(names) == 1 and all(names) and not any(run.result.retokenized for run in runs)
+    scripts = (script_of(run.result.settings.get("scorer", AUTO)) for run in runs)
+    is_inexact = any(run.result.retokenized for run in runs)
+    logs_ids = all(script.log_holds == "ids" for script in scripts)
+    return len(names) == 1 and all(names) and logs_ids and not is_inexact
 
 
 def _token_ids(run: StoredRun) -> dict[int, Column]:

@@ -27,11 +27,14 @@ _MAX_CORRELATION = 0.9
 
 
 def score_interval(own: Column, base: Column, ratio: float, *, binary: bool) -> Interval | None:
-    """Estimate from each question's scores in the two runs, by the delta method."""
-    count, total = len(own), float(base.sum())
-    if count < _FEWEST or total <= 0:
+    """Estimate from each question's numerator and denominator in each run, by the delta method."""
+    (top, bottom), (base_top, base_bottom) = own.sum(axis=0), base.sum(axis=0)
+    if (count := len(own)) < _FEWEST or min(total := float(base_top), bottom, base_bottom) <= 0:
         return None
-    squares = float(np.sum((own - own.sum() / total * base) ** 2)) * count / (count - 1)
+    score, base_score = top / bottom, base_top / base_bottom
+    offsets = (own @ [1, -score]) * base_bottom / bottom
+    offsets -= (base @ [1, -base_score]) * score / base_score
+    squares = float(np.sum(offsets**2)) * count / (count - 1)
     if binary:  # Add one question won and one lost, or a few flips would look certain.
         squares += 2 * 100.0**2
     margin = student(count - 1) * math.sqrt(squares) / total

@@ -13,8 +13,8 @@ from harness.compare import intervals
 from harness.compare.intervals import Interval
 from harness.compare.sides import Side, have_same_samples, same_samples
 from harness.report.accuracy import LENGTHS
-from harness.results.answers import ScoreRow, read_scores
-from harness.results.stored_run import StoredRun, has_long_chunks
+from harness.results.answers import ERROR_RATES, ScoreRow, read_scores
+from harness.results.stored_run import Column, StoredRun, has_long_chunks
 from harness.results.summary import format_ms
 from loadgen_harness.result import RunResult
 
@@ -276,35 +276,37 @@ def accuracy_ratios(side: Side, base: Side) -> Iterator[MetricRatio]:
     scores, base_scores = map(read_scores, runs)
     pairs = same_samples(side, base) if have_same_samples(side, base) else []
     # A question that is asked several times is one unit.
-    sums: defaultdict[str, dict[bytes, tuple[float, float]]] = defaultdict(dict)
+    sums: defaultdict[str, dict[bytes, Column]] = defaultdict(dict)
     for index, base_index in pairs:
-        points, base_points = _points(scores.get(index)), _points(base_scores.get(base_index))
-        for name in points.keys() & base_points.keys():
-            top, bottom = sums[name].get(prompt := base.prompts[base_index], (0.0, 0.0))
-            sums[name][prompt] = top + points[name], bottom + base_points[name]
+        terms, base_terms = _terms(scores.get(index)), _terms(base_scores.get(base_index))
+        for name in terms.keys() & base_terms.keys():
+            earlier = sums[name].get(prompt := base.prompts[base_index], 0.0)
+            sums[name][prompt] = earlier + np.array([terms[name], base_terms[name]], float)
     for name in other:
         if name in own and name not in LENGTHS:
             interval = None
             if sums[name] and other[name] > 0:
-                tops, bottoms = np.array(list(sums[name].values())).T
-                binary = not np.any(np.concatenate([tops, bottoms]) % 100)
+                of_run, of_base = np.array(list(sums[name].values())).swapaxes(0, 1)
+                is_mean = not any(name in row.fractions for row in base_scores.values())
+                binary = is_mean and not np.any(np.concatenate([of_run, of_base])[:, 0] % 100)
                 interval = intervals.score_interval(
-                    tops, bottoms, own[name] / other[name], binary=binary
+                    of_run, of_base, own[name] / other[name], binary=binary
                 )
             yield MetricRatio(
                 name=name,
                 value=own[name],
                 base=other[name],
                 interval=interval,
-                better="higher",
+                better="lower" if name in ERROR_RATES else "higher",
                 role="score",
             )
 
 
-def _points(row: ScoreRow | None) -> dict[str, float]:
+def _terms(row: ScoreRow | None) -> dict[str, tuple[float, float]]:
+    """Return what a sample adds to the numerator and to the denominator of each score."""
     if row is None:
         return {}
-    scorer = scorers().get(row.task)
+    scorer, points = scorers().get(row.task), row.points
     if scorer and scorer.metric and row.correct is not None:
-        return {scorer.metric: 100.0 * row.correct} | row.points
-    return row.points
+        points = {scorer.metric: 100.0 * row.correct} | points
+    return {name: row.fractions.get(name, (value, 1)) for name, value in points.items()}

@@ -138,7 +138,7 @@ def _worst_first(scored: list[ScoreRow], subsets: dict[int, str | None]) -> list
     """Sort worst first, alternating between subsets so that a large one cannot hide the others."""
     seen: Counter[tuple[str, str | None]] = Counter()
     ranks = {}
-    for row in sorted(scored, key=lambda row: sum(row.points.values())):
+    for row in sorted(scored, key=lambda row: row.merit):
         group = row.state, subsets[row.sample]
         ranks[row.sample] = _STATES.index(row.state), seen[group]
         seen[group] += 1

@@ -10,6 +10,9 @@ from loadgen_harness.folder import SAMPLE_SCORES, SAMPLES, read_replies
 from loadgen_harness.result import StoredReply
 from loadgen_harness.stored import read_lines
 
+ERROR_RATES = ("wer",)
+"""The scores of which lower is better."""
+
 
 @dataclass(frozen=True, slots=True)
 class ScoreRow:
@@ -23,11 +26,17 @@ class ScoreRow:
     fault: str | None = None
     detail: str | None = None
     cut_off: bool = False
+    fractions: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def points(self) -> dict[str, float]:
         """The scores from 0 to 100, as the run's totals are."""
         return {name: (100 if name in ROUGE_NAMES else 1) * v for name, v in self.scores.items()}
+
+    @property
+    def merit(self) -> float:
+        """A sum of the scores that is higher for a better reply."""
+        return sum(-v if name in ERROR_RATES else v for name, v in self.points.items())
 
     @property
     def state(self) -> str:
