@@ -30,6 +30,7 @@ from dataset import (
     read_rows,
     resolve_dataset,
 )
+from dataset.preparation import require_text
 from loadgen_harness.arguments import Parser, run_parser
 from loadgen_harness.benchmarks import DEFAULT_BENCHMARK, Benchmark, load_benchmark
 from loadgen_harness.files import write_lines
@@ -122,6 +123,7 @@ def _samples(benchmark: Benchmark, tokenizer: Tokenizer, count: int | None) -> l
         prompt_format=benchmark.prompt_format,
         chat_template=benchmark.chat_template,
     )
+    require_text(rows, "the reference")
     budget = LengthBudget(benchmark.max_input_tokens, benchmark.max_new_tokens)
     return build_samples(rows, tokenizer, budget).samples
 

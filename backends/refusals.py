@@ -113,7 +113,7 @@ class FieldFilter:
         # TensorRT-LLM's message has its internal name.
         words = ["min_tokens" if word == "min_length" else word for word in words]
         field = self._stream_option(route, body, words)
-        known = {*_OPTIONAL, "max_tokens"} & body.keys()
+        known = {*_OPTIONAL, "max_tokens", *(["stream"] if "file" in body else [])} & body.keys()
         name = next((word for word in words if word in known or word in self._extra_body), None)
         if field is None and name and name not in self._extra_body:
             if name == "cache_salt" and self._prefix_cache:

@@ -10,6 +10,8 @@ ROWS = 10_000_000
 WORKBOOK_BYTES = 128 * 2**20
 """The largest workbook when unpacked. It is loaded whole."""
 WORKBOOK_CELLS = 50_000_000
+MEDIA_BYTES = 64 * 2**20
+"""The largest image or audio file."""
 NESTING = 64
 STATED_TOKENS = 2**24
 """The largest token count that a row may give, as in `input_length`."""

@@ -22,6 +22,9 @@ SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 HISTORIES = ("history", "chat_history", "conversation_history")
 REQUESTS = ("body", "payload", "params", "request", "model_input")
 """Where OpenAI's batch files, aiperf, Anthropic, Gemini and Bedrock put a whole request."""
+IMAGES = ("image", "images", "image_url", "image_path", "image_files", "image_data")
+AUDIO = ("audio", "audio_url", "audio_path", "audio_filepath")
+TRANSCRIPTS = ("reference", "transcript", "transcription", "text", "sentence")
 
 ANSWERS = ("answer", "answers", "answer_key", "correct_answer", "expected_answer")
 SUMMARIES = ("summary", "highlights")

@@ -103,6 +103,12 @@ def build_samples(
     return Prepared(samples, skipped, truncated, context_needed, unused, ignores_tools)
 
 
+def require_text(rows: Sequence[Row], command: str) -> None:
+    for row in rows:
+        if row.media:
+            raise DatasetError(f"{row.place}: has an image or audio, and {command} takes only text")
+
+
 def with_models_context(budget: LengthBudget, tokenizer: "Tokenizer | None") -> LengthBudget:
     """Take the model's context length from its config.json, if the backend did not report it."""
     if budget.model_context_length or budget.context_flag != CONTEXT_FLAG or tokenizer is None:
@@ -156,7 +162,7 @@ class RowEncoder:
             ids = prompt if tokenizer is None else encode_prompt(prompt, tokenizer)
             return (ids, None) if len(ids) <= limit else None
         messages = as_messages(prompt) if row.chat_template or isinstance(prompt, list) else None
-        if tokenizer is None and messages:
+        if messages and (tokenizer is None or row.media):  # Only a server can count an image.
             return (), messages
         prompt, tokenizer = self._with_tools(row, prompt, "to send text without the chat template")
         fitting = encode_within(prompt, tokenizer, limit, chat_template=row.chat_template)

@@ -10,6 +10,7 @@ from dataset.columns.rows import iter_rows
 from dataset.types import DatasetError, Message, Row
 from loadgen_harness.console import counted
 from loadgen_harness.files import write_lines
+from loadgen_harness.media import content_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,9 +73,12 @@ def read_samples(path: Path) -> list[Sample]:
 
 
 def _as_json(sample: Sample, with_messages: bool) -> str:
-    prompt = {"input_ids": sample.input_ids} if sample.input_ids else {"messages": sample.messages}
+    messages = [
+        {**each, "content": content_text(each["content"])} for each in sample.messages or ()
+    ]
+    prompt = {"input_ids": sample.input_ids} if sample.input_ids else {"messages": messages}
     optional = {
-        "messages": with_messages and sample.messages,
+        "messages": with_messages and messages,
         "tools": sample.tools,
         "key_phrase": sample.key_phrase,
         "subset": sample.subset,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loadgen_harness.errors import Error
+from loadgen_harness.media import Media, media_in
 
 Message = dict[str, Any]
 MOONCAKE_BLOCK = 512
@@ -55,6 +56,10 @@ class Row:
     @property
     def place(self) -> str:
         return f"{self.path}:{self.line}"
+
+    @property
+    def media(self) -> list[Media]:
+        return media_in(self.prompt) if isinstance(self.prompt, list) else []
 
 
 class DatasetError(Error):

@@ -43,6 +43,7 @@ class RequestRecord:
     turn: int | None = None
     cached_tokens: int | None = None
     ideal_cached_tokens: int | None = None
+    audio_s: float | None = None
     measured: bool = True
     """Whether it was due in the run's window. It is not stored: `read_requests` sets it."""
 
@@ -305,6 +306,7 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     chunk_gap_ms: LatencyStats | None = None
     input_tokens_per_s: float | None = None
     total_tokens_per_s: float | None = None
+    audio_s_per_s: float | None = None
     error_rate: float | None = None
     goodput: Goodput | None = None
     window: Window | None = None

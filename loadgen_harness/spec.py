@@ -178,6 +178,10 @@ class WorkloadSpec(DataSpec):
     )
     block_size: Count | None = flag("N", "a trace's tokens for each hash id (default: detected)")
     shrink: Count | None = flag("K", "divide a trace's lengths and its block size by K")
+    images: Annotated[int, Meta(ge=1, le=100)] | None = flag(
+        "N", "add N synthetic images to each request, no two alike"
+    )
+    image_size: str | None = flag("WxH", "their size in pixels (default: 512x512)")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,6 +58,7 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     for script in ("client_timing", "bench", "fleet", "peak", "regression"):
         yield script, []
     yield "rouge", ["--peer-python", given.rouge_python]
+    yield "images", []
     yield "accuracy_log", []
     yield "checker", [given.tree, "--version=v6.0"]
     yield "report", []

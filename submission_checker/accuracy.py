@@ -26,7 +26,14 @@ METRICS = {
     "tokens_per_sample": "TOKENS_PER_SAMPLE",
     "gsm8k": "gsm8k_accuracy",
     "mbxp": "mbxp_accuracy",
+    "word_accuracy": "ACCURACY",
+    "category_f1": "F1_HIERARCHICAL",
 }
+_OWN_FORMS = {
+    "word_accuracy": r"^Word Error Rate:.*, accuracy=([0-9.]+)%",
+    "category_f1": r'^\{.*"f1":\s*([0-9.]+(?:e-[0-9]+)?).*\}',
+}
+"""How the scripts of Whisper and Qwen3-VL print their scores."""
 _LENGTHS = ("gen_len", "tokens_per_sample")
 MAX_LOG_BYTES = 10240
 GAP = b"\n\n...\n\n"
@@ -108,6 +115,11 @@ def find_values(text: str, key: str) -> list[str]:
     return re.findall(rf"'{re.escape(key)}':{gap}([0-9.]+(?:[eE][-+]?[0-9]+)?)", text)
 
 
+def find_scores(text: str, metric: str) -> list[str]:
+    own = _OWN_FORMS.get(metric)
+    return find_values(text, metric) or (re.findall(own, text, re.MULTILINE) if own else [])
+
+
 def parse_decimal(value: str) -> float | None:
     return float(value) if re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", value) else None
 
@@ -119,13 +131,15 @@ def check_scores(case: Case, text: str) -> Mapping[str, str]:
     bounded = floors | ceilings
     for metric in (metric for metric in METRICS | bounded if metric in bounded):
         low, high = floors.get(metric), ceilings.get(metric)
+        if low and metric == "category_f1" and not find_values(text, metric):
+            low = round(low / 100, 11)  # The official script prints a fraction.
         rule = Rule.OUTPUT_LENGTH if metric in _LENGTHS else Rule.ACCURACY
         expected = " and ".join(
             f"{words} {bound:.12g}"
             for words, bound in (("at least", low), ("at most", high))
             if bound is not None
         )
-        values = find_values(text, metric)
+        values = find_scores(text, metric)
         if low is not None and values:
             scores[metric] = values[-1]
         elif low is not None:

@@ -26,6 +26,7 @@ _SPELLINGS = {
     "llama3_1-8b-edge": "llama3.1-8b-edge",
     "ssd-resnet34": "retinanet",
 }
+_FOR_ANY_SYSTEM = ("whisper",)
 _FRAGMENTS = {
     "mobilenet": "resnet",
     "efficientnet": "resnet",
@@ -104,7 +105,8 @@ def check_system_type(
     benchmark: Benchmark, folder: Path, system: Mapping[str, Any], findings: Findings
 ) -> None:
     needed, stated = "edge" if benchmark.edge else "datacenter", system.get("system_type", "")
-    if benchmark.official and stated in SYSTEM_TYPES and needed not in stated:
+    is_bound = benchmark.official and benchmark.name not in _FOR_ANY_SYSTEM
+    if is_bound and stated in SYSTEM_TYPES and needed not in stated:
         found, expected = f"system_type = {quoted(stated)}", f"{needed} for {benchmark.name}"
         remedy = "Correct the system's JSON, or move the results to the open division"
         findings.error(Rule.BENCHMARK, folder, found, expected, remedy)

@@ -11,6 +11,7 @@ from submission_checker.case import Case
 from submission_checker.files import is_file, is_folder, read_bytes, read_text, require
 from submission_checker.findings import Level, Rule, quoted
 from submission_checker.layout import ACCURACY, PERFORMANCE, VERDICT_FILES
+from submission_checker.repeat import check_test01
 from submission_checker.run_log import COPY_AGAIN, check_scenario, open_run_log, was_audited
 from submission_checker.verification import (
     EOS_CHECK,
@@ -43,7 +44,9 @@ def check_compliance(case: Case) -> None:
                 _check_three_verdicts(case, path, verdict)
             _check_replies(case, folder / ACCURACY / ACCURACY_LOG)
         else:
-            if verdict is not None:
+            if test == "TEST01":
+                check_test01(case, folder, verdict)
+            elif verdict is not None:
                 _check_verdict(case, test, path, verdict)
             _check_audit_run(case, test, folder)
 

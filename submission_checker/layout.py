@@ -12,6 +12,7 @@ README = "README.md"
 PERFORMANCE = Path("performance", "run_1")
 ACCURACY = Path("accuracy")
 VERDICT_FILES = {
+    "TEST01": "verify_accuracy.txt",
     "TEST06": "verify_accuracy.txt",
     "TEST07": "verify_accuracy.txt",
     "TEST09": "verify_output_len.txt",

@@ -26,6 +26,10 @@ _ALSO_READ = {
     "Server": "result_completed_samples_per_sec",
     "SingleStream": "early_stopping_latency_ss",
 }
+_SCORES_WITHOUT_TOKENS = _SCORES | {
+    "Offline": (_ALSO_READ["Offline"], 1, "Samples/s"),
+    "Server": (_ALSO_READ["Server"], 1, "Queries/s"),
+}
 _INFERRED_SCORE = ("result_qps_without_loadgen_overhead", 1, "Samples/s")
 _CONDITIONS = {
     "result_min_duration_met": "raise target_qps, so that the run lasts long enough",
@@ -91,7 +95,8 @@ def check_performance(case: Case) -> PerformanceScore | None:
 
 def _check_settings(case: Case, log: RunLog) -> None:
     remedy = f"Give LoadGen the model key {case.benchmark.loadgen_key}, and run again"
-    log.equal(_ERROR, Rule.SETTINGS, "requested_use_token_latencies", True, remedy)
+    if not case.benchmark.times_whole_replies:
+        log.equal(_ERROR, Rule.SETTINGS, "requested_use_token_latencies", True, remedy)
     log.equal(_SUSPICIOUS, Rule.SETTINGS, "effective_sample_concatenate_permutation", True, remedy)
     for setting in ("performance_issue_same", "performance_issue_unique"):
         remedy = f"Take {setting} out of user.conf, and run again"
@@ -139,7 +144,8 @@ def _score(case: Case, log: RunLog) -> PerformanceScore | None:
     if scenario not in _SCORES:
         return None
     log.expect(_ERROR, Rule.RESULT, _ALSO_READ[scenario], is_number, "a number", COPY_AGAIN)
-    key, divisor, units = _INFERRED_SCORE if run_log.is_inferred(case, log) else _SCORES[scenario]
+    scores = _SCORES_WITHOUT_TOKENS if case.benchmark.times_whole_replies else _SCORES
+    key, divisor, units = _INFERRED_SCORE if run_log.is_inferred(case, log) else scores[scenario]
     remedy = "Report each reply's token count to LoadGen, and run again"
     log.expect(_ERROR, Rule.RESULT, key, lambda v: is_number(v) and v > 0, "above 0", remedy)
     value = log.detail.number(key)
@@ -150,6 +156,15 @@ def _check_latency(case: Case, log: RunLog) -> None:
     scenarios = case.benchmark.scenarios
     rules = scenarios.get(case.scenario) or scenarios.get("Server")
     if rules is None:
+        return
+    if rules.latency_limit_ms:
+        most_ns = round(rules.latency_limit_ms * 1e6)
+        remedy = f"Run with target_latency = {rules.latency_limit_ms:g}, and a rate that meets it"
+        for key in ("effective_target_latency_ns", "result_99.00_percentile_latency_ns"):
+            expected = f"at most {most_ns}"
+            log.expect(
+                _ERROR, Rule.LATENCY, key, lambda v: is_number(v) and v <= most_ns, expected, remedy
+            )
         return
     _check_limit(case, log, "TTFT", TTFT_P99, rules.ttft_limit_ms)
     _check_limit(case, log, "TPOT", TPOT_P99, rules.tpot_limit_ms)

@@ -190,7 +190,7 @@ def _check_result(
     if _is_from_endpoints(paths):
         findings.not_checked(Rule.RESULT, paths.folder, "a result of mlcommons/endpoints")
         return None
-    case = Case(paths, benchmark, scenario, system, findings)
+    case = Case(paths, benchmark.for_scenario(scenario), scenario, system, findings)
     score, accuracy = check_performance(case), check_accuracy(case)
     measurements = check_measurements(case)
     check_compliance(case)

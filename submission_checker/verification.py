@@ -45,11 +45,14 @@ def audit_config(rules: ComplianceTest) -> str:
         "mode": 2,  # performance
         "accuracy_log_rng_seed": AUDIT_LOG_SEED,
         "accuracy_log_sampling_target": rules.logged_samples,
-        "min_query_count": rules.min_queries,
-        "min_duration": 0,
-        "sample_concatenate_permutation": 0,
-        "performance_issue_unique": int(rules.issue_unique),
     }
+    if not rules.is_full_run:
+        settings |= {
+            "min_query_count": rules.min_queries,
+            "min_duration": 0,
+            "sample_concatenate_permutation": 0,
+            "performance_issue_unique": int(rules.issue_unique),
+        }
     return "".join(f"*.*.{key} = {value}\n" for key, value in settings.items())
 
 

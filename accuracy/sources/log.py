@@ -133,6 +133,7 @@ def _questions(
         rows = iter_rows(
             data,
             limit=limit,
+            media=False,
             prompt_column=args.prompt_column or prompt,
             reference_column=args.reference_column or reference,
         )

@@ -124,7 +124,9 @@ def _score(
     if scorer == settings.scorer:
         bounds = ScoreBounds(settings.accuracy_targets, settings.accuracy_ceilings)
     wants_messages = any(scorers()[question.task].reads_message for question in questions)
-    if wants_messages or settings.tokenizer is None or script.log_holds != "ids":
+    # Prompts with images or audio have no ids, and their replies come as text.
+    has_ids = isinstance(next(iter_rows(folder / SAMPLES)).prompt, tuple)
+    if wants_messages or settings.tokenizer is None or not has_ids or script.log_holds != "ids":
         replies = _stored_replies(folder, script)
     else:
         replies = _logged_replies(folder, result, settings.tokenizer, script)

@@ -5,7 +5,7 @@ import fcntl
 import select
 import termios
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Protocol, cast
 
@@ -53,6 +53,8 @@ class Connection(asyncio.Protocol):
         self._shortcut: Shortcut | None = None
         self._between_chunks = False
         self._polled: tuple[Poller, BorrowedSocket] | None = None
+        self._unwritten: Iterator[bytes] = iter(())
+        self._is_full = False
 
     def read_with(self, poller: Poller) -> None:
         """Have `poller` read the socket in place of the event loop. It cannot read TLS."""
@@ -76,6 +78,19 @@ class Connection(asyncio.Protocol):
             with suppress(OSError):  # It then meets the same error, and reports it.
                 request = request[self._polled[1].send(request) :]
         self.transport.write(request)
+
+    def send_body(self, pieces: Iterator[bytes]) -> None:
+        """Follow `send` with a large body, taking each piece only when the socket has room."""
+        self._unwritten = pieces
+        while not (self._is_full or self.transport.is_closing()) and (piece := next(pieces, None)):
+            self.transport.write(piece)
+
+    def pause_writing(self) -> None:
+        self._is_full = True
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        self.send_body(self._unwritten)
 
     def is_stale(self) -> bool:
         """Check for a close that the event loop has not seen yet: nothing else is readable."""
@@ -164,7 +179,8 @@ class Connection(asyncio.Protocol):
         listener, self._listener, self._shortcut = self._listener, None, None
         if self._drain_timer:
             self._drain_timer.cancel()
-        if self._parser.should_keep_alive():
+        # A server may refuse a large body before it has all been sent.
+        if self._parser.should_keep_alive() and not self._is_full:
             self.idle_since = time.monotonic()
             self._on_idle(self)
         else:

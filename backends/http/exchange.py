@@ -19,7 +19,8 @@ from backends.http.events import (
     read_openai,
     shorten,
 )
-from backends.http.framing import Whole, framing_for
+from backends.http.framing import ServerSentEvents, Whole, framing_for
+from backends.http.transcripts import TranscriptEvents, read_transcript
 from backends.server_chunk import ServerChunk
 from loadgen_harness.backend import Chunk, ProvisionalEnd, RequestError
 from loadgen_harness.secrets import redact
@@ -87,6 +88,8 @@ class Exchange:
         self._status, self._headers = status, headers
         if status == 200:
             self._framing = framing_for(headers.get("content-type", ""))
+            if self._read is read_transcript and isinstance(self._framing, ServerSentEvents):
+                self._framing = TranscriptEvents()
 
     def take_token(self, data: bytes, at: float) -> bool:
         """Take an HTTP chunk that is one plain event, as nearly all are, or return False.

@@ -12,8 +12,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import NoReturn
 
-import msgspec
-
 from backends.http import discovery
 from backends.http.address import parse_address
 from backends.http.counters import parse_metrics
@@ -22,6 +20,7 @@ from backends.http.dialects.openai import EndpointInfo, Json, Route
 from backends.http.endpoint import Endpoint, Unreachable
 from backends.http.logprobs import fetch_logprobs
 from backends.http.streamer import StreamRequest, reconnect
+from backends.http.upload import Upload, encode_body
 from backends.http.worker_pool import WorkerPool
 from backends.metering import BackendStats, ServerSample
 from backends.refusals import FieldFilter, RefusedField
@@ -35,6 +34,7 @@ from loadgen_harness.backend import (
     RequestError,
 )
 from loadgen_harness.findings import Finding
+from loadgen_harness.media import media_in, transcription_of
 from loadgen_harness.secrets import secrets_in, without_secrets
 
 _OTHER_FILES = 128
@@ -112,8 +112,9 @@ class ServerBackend:
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         assert self._pool is not None
         path, body, read = self._route(request)
-        payload = msgspec.json.encode(_merged(body, self._options.extra_body))
-        index, member = self._endpoint_for(request.session), self._pool.choose()
+        payload = encode_body(_merged(body, self._options.extra_body))
+        index = self._endpoint_for(request.session)
+        member = self._pool.choose(is_upload=isinstance(payload, Upload))
         hold_s = 0.0 if request.stop_sequence else self._hold_s
         headers = {"x-session-id": request.session} if request.session else None
         call = StreamRequest(index, path, payload, read, hold_s, headers)
@@ -140,7 +141,7 @@ class ServerBackend:
     async def adapt(self, request: Request, error: RequestError) -> RefusedField | None:
         path, body, _ = self._route(request)
         refusal = error.refusal
-        if refusal is None and self._dialect.refuses_mid_stream:
+        if refusal is None and self._dialect.refuses_mid_stream and not media_in(request.messages):
             whole = _merged(deepcopy(body), self._options.extra_body)
             whole = _merged(whole, {"stream": False, "stream_options": None})
             with suppress(Unreachable):
@@ -225,7 +226,10 @@ class ServerBackend:
             await self._pool.close()
 
     def _route(self, request: Request) -> Route:
-        route = self._dialect.route(request)
+        if audio := transcription_of(request.messages):
+            route = self._dialect.transcription_route(request, audio)
+        else:
+            route = self._dialect.route(request)
         self._fields.apply(route.path, route.body)
         return route
 

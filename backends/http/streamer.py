@@ -13,6 +13,7 @@ from backends.http.endpoint import Endpoint, Unreachable
 from backends.http.events import EventReader
 from backends.http.exchange import Exchange, Unsent
 from backends.http.poller import HAS_KERNEL_TIMES, Poller
+from backends.http.upload import Upload
 from loadgen_harness.backend import BackendError, Chunk
 
 _RECONNECT_WAITS_S = (0.1, 0.4, 1.5)
@@ -21,7 +22,7 @@ _RECONNECT_WAITS_S = (0.1, 0.4, 1.5)
 class StreamRequest(NamedTuple):
     endpoint: int
     path: str
-    body: bytes
+    body: bytes | Upload
     read: EventReader
     hold_s: float
     headers: Mapping[str, str] | None = None
@@ -37,7 +38,11 @@ class Streamer:
     async def stream(self, call: StreamRequest) -> AsyncGenerator[Chunk, None]:
         sent_at, endpoint = time.monotonic(), self._endpoints[call.endpoint]
         address = endpoint.address
-        request, path = address.request(call.path, call.body), address.path(call.path)
+        body, path = call.body, address.path(call.path)
+        if isinstance(body, Upload):
+            request = body.head(address, call.path)
+        else:
+            request = address.request(call.path, body)
         if call.headers:
             request = request.replace(b"\r\n", b"\r\n" + _header_lines(call.headers, address), 1)
         finished = False
@@ -46,6 +51,8 @@ class Streamer:
             exchange = Exchange(call.read, call.hold_s, address.secrets, path, connection.read_at)
             exchange.sent_at = sent_at
             connection.send(request, exchange, exchange.take_token)
+            if isinstance(body, Upload):
+                connection.send_body(body.pieces())
             try:
                 if self._poller:
                     self._poller.catch_up()

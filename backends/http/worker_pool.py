@@ -46,8 +46,9 @@ class WorkerPool:
     async def start(self) -> None:
         await asyncio.gather(*(self._add_worker() for _ in range(self._fixed or 0)))
 
-    def choose(self) -> PoolMember:
-        if not self._workers:
+    def choose(self, *, is_upload: bool = False) -> PoolMember:
+        # A worker would need a copy of each image, which takes longer than sending it.
+        if not self._workers or (is_upload and not self._fixed):
             return self._own
         # This process also answers LoadGen, so it reads streams only while it has time to spare.
         spare = [] if self._fixed or self._own.load > _BUSY else [self._own]

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from dataset.columns.media import has_image_parts, read_parts
 from dataset.columns.record import RecordColumns, is_empty
 from dataset.formats.records import fold
 from dataset.types import Message
+from loadgen_harness.media import content_text
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_NAMES = {
@@ -100,7 +102,7 @@ def _first_exchange(messages: list[Message]) -> list[Message]:
 
 
 def is_question(message: Message) -> bool:
-    return bool(message["role"] == "user" and message["content"].strip())
+    return bool(message["role"] == "user" and content_text(message["content"]).strip())
 
 
 def _message(turn: RecordColumns) -> Message:
@@ -112,7 +114,9 @@ def _message(turn: RecordColumns) -> Message:
     content = joined_parts(turn.get(source))
     if is_empty(content) and turn.filled(["tool_calls"]):
         content = ""
-    if not isinstance(content, str):
+    if role in ("user", "tool") and has_image_parts(turn.get(source)):
+        content = read_parts(turn, turn.get(source))
+    elif not isinstance(content, str):
         turn.fail(f"a message's `content` must be text, not {content!r:.60}")
     others = {
         key: value

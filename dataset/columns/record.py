@@ -22,8 +22,12 @@ _UNSET = ("none", "null", "nan", "na", "n/a", "<na>", "\\n", "-")
 class RecordColumns:
     """A record whose keys are found whatever their case and separators."""
 
-    def __init__(self, record: Record, path: Path, line: int, row: int | None = None) -> None:
+    def __init__(
+        self, record: Record, path: Path, line: int, row: int | None = None, *, media: bool = True
+    ) -> None:
         self.path, self.line, self._row = path, line, row
+        self.reads_media = media
+        """Whether its images and audio are opened. Scoring does not need them."""
         self.is_all_text = isinstance(record, Cells)
         self.roles: dict[str, str] = {}
         """What each column that has been used became."""
@@ -47,7 +51,7 @@ class RecordColumns:
             self.roles.setdefault(key, role)
 
     def inner(self, record: Record) -> "RecordColumns":
-        return RecordColumns(record, self.path, self.line, self._row)
+        return RecordColumns(record, self.path, self.line, self._row, media=self.reads_media)
 
     @property
     def listing(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from dataset import limits, names
 from dataset.columns import bfcl
 from dataset.columns.conversations import NoQuestion
+from dataset.columns.media import has_audio, read_audio, with_row_images
 from dataset.columns.prompts import (
     batch_row,
     fill,
@@ -38,6 +39,7 @@ from dataset.formats.reader import read_records
 from dataset.formats.records import fold
 from dataset.types import MOONCAKE_BLOCK, DatasetError, Row, SyntheticPrompt
 from loadgen_harness.findings import Code, Finding
+from loadgen_harness.media import content_text
 
 Names = str | Sequence[str] | None
 """A column, or several of which each row uses the first that it has filled."""
@@ -56,12 +58,14 @@ def iter_rows(
     reference_column: Names = None,
     prompt_format: str | None = None,
     chat_template: bool = True,
+    media: bool = True,
     warn: Callable[[Finding], None] | None = None,
     describe: Callable[[str], None] | None = None,
 ) -> Iterator[Row]:
     """Yield up to `limit` rows. A file without rows is an error.
 
     A `prompt_format` takes the place of a text prompt, with each `{column}` in it replaced.
+    Without `media`, images and audio are named but not opened.
     After the last row, `describe` is told which column became what.
     """
     if limit is not None and limit < 1:
@@ -80,7 +84,7 @@ def iter_rows(
     reader = RowReader(
         _listed(prompt_column), _listed(reference_column), prompt_format, chat_template, usage
     )
-    rows = islice(reader.rows(path, whole=limit is None or limit > limits.ROWS), limit)
+    rows = islice(reader.rows(path, whole=limit is None or limit > limits.ROWS, media=media), limit)
     for row in rows:
         yield from reader.with_block_size([row, *rows]) if _unsized(row) else [row]
     reader.finish(path, warn or (lambda _: None))
@@ -103,7 +107,7 @@ def _sent_text(row: Row, columns: RecordColumns) -> str | None:
     if columns.has("text_input") and columns.present(names.TOKEN_IDS):
         return None
     if isinstance(row.prompt, list):
-        return "\n".join(turn["content"] for turn in row.prompt)
+        return "\n".join(content_text(turn["content"]) for turn in row.prompt)
     return row.prompt if isinstance(row.prompt, str) else ""
 
 
@@ -122,13 +126,15 @@ class RowReader:
     _first: RecordColumns | None = None
     _has_reference_column: bool = False
     _is_ambiguous: bool = False
+    _first_by_audio: dict[bool, RecordColumns] = field(default_factory=dict)
     _answers: dict[Path, dict[str, Any] | None] = field(default_factory=dict)
     _notes: dict[tuple[Code, str], list[int]] = field(default_factory=dict)
 
-    def rows(self, path: Path, *, whole: bool) -> Iterator[Row]:
+    def rows(self, path: Path, *, whole: bool, media: bool) -> Iterator[Row]:
         records, previous = read_records(path, self.prompt_columns, whole=whole), None
         for number, (line, record) in enumerate(records, start=1):
-            columns = RecordColumns(record, path, line, row=number if line == previous else None)
+            row_number = number if line == previous else None
+            columns = RecordColumns(record, path, line, row_number, media=media)
             previous = line
             try:
                 row = self.row(columns)
@@ -191,8 +197,11 @@ class RowReader:
         column = self.prompt_column(columns)
         if column and unwrap_first_turn(columns, column):
             column = usual_prompt_column(columns)
-        if column:
-            row = with_earlier_turns(self._row_of(columns, column), columns, names.SYSTEM)
+        if self._is_audio(columns, column):
+            row = self._audio_row(columns)
+        elif column:
+            row = with_row_images(self._row_of(columns, column), columns)
+            row = with_earlier_turns(row, columns, names.SYSTEM)
         else:
             found = batch_row(columns) or trace_row(columns) or columns.fail(why_no_prompt(columns))
             row = self._with_references(found, columns, self._reference_column(columns, ""), "")
@@ -224,6 +233,22 @@ class RowReader:
             missing = bfcl.answers_path(columns.path)
             self.note(columns.line, f"cannot be scored without BFCL's answers in {missing}")
         return row
+
+    def _is_audio(self, columns: RecordColumns, prompt_column: str | None) -> bool:
+        """Tell whether a row is audio to transcribe. Its `text` is then the transcript."""
+        is_free = prompt_column in (None, *names.AUDIO, *(() if self.prompt_columns else ["text"]))
+        is_audio = is_free and has_audio(columns)
+        if is_free:
+            self._first_by_audio.setdefault(is_audio, columns)
+        if len(self._first_by_audio) > 1:
+            self._first_by_audio[False].fail("has no audio, as others do; add it or remove the row")
+        return is_audio
+
+    def _audio_row(self, columns: RecordColumns) -> Row:
+        prompt = read_audio(columns, self.note)
+        row = Row(prompt=prompt, task="wer", path=columns.path, line=columns.line)
+        usual = None if self.reference_columns else named_column(columns, names.TRANSCRIPTS)
+        return self._with_references(row, columns, usual or self._reference_column(columns, ""), "")
 
     def _with_references(
         self, row: Row, columns: RecordColumns, column: str | None, prompt_column: str

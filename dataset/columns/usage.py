@@ -18,10 +18,7 @@ _REQUEST_FIELDS = (
     "thinking", "sampling_params", "generation_config", "params", "parameters", "extra_body",
     "extra_request_body",
 )
-_MEDIA = (
-    "image", "images", "image_url", "image_path", "image_files", "image_data", "audio", "audios",
-    "audio_url", "audio_path", "video", "videos", "video_url", "video_path",
-)
+_VIDEO = ("video", "videos", "video_url", "video_path")
 # fmt: on
 _TIMES = ("timestamp", "delay", "arrival_time", "think_time")
 _SESSIONS = ("session_id", "conversation_id", "parent_chat_id")
@@ -48,7 +45,12 @@ _ADVICE = {
     "set it for all rows with --temperature, --top-p or --top-k": _SAMPLING,
     "set it for all rows with --chat-template-kwargs": ("chat_template_kwargs", "enable_thinking"),
     "give one output length, as a whole number in `max_new_tokens`": names.OUTPUT_LIMITS,
-    "only text is sent, so describe it in the prompt": _MEDIA,
+    "video is not sent, so describe it in the prompt": _VIDEO,
+    "give one column of images, beside a prompt that is templated": names.IMAGES,
+    "audio is only transcribed, so give one file in `audio` and no prompt": (
+        *names.AUDIO,
+        "audios",
+    ),
     "arrivals are not replayed; set their rate with --scenario Server --target-qps": _TIMES,
     "remove the prompt's column to get synthetic prompts that share these blocks": ("hash_ids",),
 }

@@ -15,7 +15,8 @@ def read_parquet(file: IO[bytes], path: Path) -> Records:
     from pyarrow.parquet import ParquetFile
 
     try:
-        table = ParquetFile(file)
+        # By default it keeps all that it has read, which with images is gigabytes.
+        table = ParquetFile(file, pre_buffer=False, buffer_size=2**20)
         check_unique(table.schema_arrow.names)
         if table.metadata.num_rows > limits.ROWS:
             raise limits.too_many_rows(path)

@@ -22,6 +22,7 @@ from dataset.tokenize.budget import LengthBudget
 from dataset.tokenize.tokenizer import Tokenizer, template_uses, with_template_kwargs
 from dataset.types import DatasetError, Row
 from dataset.workloads.agentic import AgenticConversations, read_recordings
+from dataset.workloads.images import synthetic_images
 from dataset.workloads.options import chosen, output_lengths, refuse_flags, refuse_turn_flags
 from dataset.workloads.scripts import Script
 from dataset.workloads.synthetic import SyntheticConversations, check_synthetic
@@ -56,12 +57,19 @@ class _Source:
     name: str = "synthetic"
     sha256: str | None = None
     is_timed: bool = False
+    reads_media: bool = False
     notes: Sequence[str] = ()
     findings: Sequence[Finding] = ()
 
     @property
+    def has_media(self) -> bool:
+        return self.reads_media or bool(self.spec.images or self.spec.image_size)
+
+    @property
     def settings(self) -> dict[str, Any]:
         flags = {name: getattr(self.spec, name) for name in _SETTINGS}
+        if images := synthetic_images(self.spec):
+            flags |= {"images": images.count, "image_size": f"{images.width}x{images.height}"}
         return {"dataset": self.name, "kind": self.kind, "dataset_sha256": self.sha256, **flags}
 
     def open(
@@ -81,6 +89,7 @@ class _Source:
 def read_workload(spec: WorkloadSpec, path: Path | None) -> WorkloadSource:
     """Read and validate a file or a folder of traces. With no path, the prompts are synthetic."""
     refuse_flags(spec, ["reference_column"], "is for scoring, which a workload does not have")
+    synthetic_images(spec)
     if output_lengths(spec):
         refuse_flags(spec, ["max_new_tokens"], "conflicts with --output-len")
     if path is None:
@@ -183,6 +192,10 @@ def _texts(spec: WorkloadSpec, path: Path, records: _Records) -> _Source:
     refuse_flags(
         spec, ("shrink", "block_size"), "is for a trace of lengths, and this file has text"
     )
+    media = [each for script in scripts for turn in script for each in turn.row.media]
+    if any(each.seconds for each in media):
+        unsent = ("system_prompt", "output_len", "images", "image_size")
+        refuse_flags(spec, unsent, "is not for audio, which is only transcribed")
     untimed = [script[0].row.place for script in scripts if script[0].at_s is None]
     if 0 < len(untimed) < len(scripts):
         text = f"{untimed[0]}: has no timestamp, so those of the other rows are not used; add one"
@@ -200,6 +213,7 @@ def _texts(spec: WorkloadSpec, path: Path, records: _Records) -> _Source:
         make=partial(TextConversations, scripts),
         kind=reader.kind or ("conversations" if has_turns else "prompts"),
         is_timed=not untimed,
+        reads_media=bool(media),
         notes=reader.notes + ([duration_note(times)] if times else []),
         findings=reader.findings,
     )

@@ -94,6 +94,10 @@ class WorkloadSource(Protocol):
         """Whether each conversation's first turn has an `at_s`."""
 
     @property
+    def has_media(self) -> bool:
+        """Whether its prompts have images or audio."""
+
+    @property
     def notes(self) -> Sequence[str]: ...
 
     @property

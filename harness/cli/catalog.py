@@ -105,9 +105,12 @@ def _of_the_runs(benchmark: Benchmark) -> Iterator[tuple[str, str]]:
 
 
 def _scenario(benchmark: Benchmark, rules: ScenarioRules) -> Iterator[str]:
-    for name, limit in (("TTFT", rules.ttft_limit_ms), ("TPOT", rules.tpot_limit_ms)):
+    limits = rules.ttft_limit_ms, rules.tpot_limit_ms, rules.latency_limit_ms
+    for name, limit in zip(("TTFT", "TPOT", "latency"), limits, strict=True):
         if limit:
             yield f"p99 {name} {limit:g} ms"
+    if own := rules.accuracy:
+        yield f"scored on the {own.samples:,} samples of {own.dataset}"
     if rules.target_qps:
         yield f"default rate {rules.target_qps:g}/s"
     if rules.min_queries:

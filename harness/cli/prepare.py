@@ -1,9 +1,10 @@
 """`prepare`: what a run would send, without running it."""
 
 from dataset import length_statistics, load_tokenizer, write_samples
+from dataset.preparation import require_text
 from harness.config.data import resolve_data
 from loadgen_harness.benchmarks import load_benchmark
-from loadgen_harness.console import say, show, warn
+from loadgen_harness.console import counted, say, show, warn
 from loadgen_harness.errors import SetupError
 from loadgen_harness.spec import PrepareSpec
 
@@ -15,6 +16,12 @@ def prepare(spec: PrepareSpec) -> None:
         say(text)
     for text in data.source.warnings:
         warn(text)
+    if spec.output:
+        require_text(data.rows, "--output")
+    if data.source.has_media:
+        files = counted(sum(len(row.media) for row in data.rows), "image or audio file")
+        show(f"{counted(len(data.rows), 'sample')}, with {files}. Only a server can count them.")
+        return
     file = data.source.file
     if file and spec.output and spec.output.exists() and spec.output.samefile(file.path):
         raise SetupError(f"--output {spec.output} is the data set itself. Name another file.")

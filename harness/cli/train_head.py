@@ -4,6 +4,7 @@ import shlex
 from importlib.util import find_spec
 
 from dataset import LengthBudget, build_samples, load_tokenizer, read_rows, resolve_dataset
+from dataset.preparation import require_text
 from harness.results.speculation import DraftTally
 from loadgen_harness.benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from loadgen_harness.console import say, show, warn
@@ -24,6 +25,7 @@ def train_head(spec: TrainSpec) -> None:
     )
     tokenizer, prompts = load_tokenizer(model), None
     if rows:
+        require_text(rows, "train-head")
         prepared = build_samples(rows, tokenizer, LengthBudget(_MAX_INPUT_TOKENS, 0), "truncate")
         if prepared.truncated:
             warn(f"shortened {len(prepared.truncated):,} prompts to {_MAX_INPUT_TOKENS:,} tokens")

@@ -13,9 +13,10 @@ from harness.compare import intervals
 from harness.compare.intervals import Interval
 from harness.compare.sides import Side, have_same_samples, same_samples
 from harness.report.accuracy import LENGTHS
-from harness.results.answers import ERROR_RATES, ScoreRow, read_scores
+from harness.results.answers import ScoreRow, read_scores
 from harness.results.stored_run import Column, StoredRun, has_long_chunks
 from harness.results.summary import format_ms
+from loadgen_harness.benchmarks import ERROR_RATES
 from loadgen_harness.result import RunResult
 
 Verdict = Literal["better", "worse", "no clear difference"]

@@ -109,6 +109,7 @@ def resolve_bench(spec: BenchSpec, sweep: SweepSpec | None = None) -> BenchPlan:
         source = Source(
             name=workload.name,
             rows=[],
+            has_media=workload.has_media,
             warnings=workload.findings,
             findings=workload.findings,
             notes=workload.notes,

@@ -42,6 +42,7 @@ class Source:
     sha256: str | None = None
     skipped_rows: int = 0
     is_benchmarks_own: bool = False
+    has_media: bool = False
     warnings: Sequence[str] = ()
     findings: Sequence[Finding] = ()
     """The warnings that also go into result.json."""
@@ -236,6 +237,7 @@ def _from_file(spec: DataSpec, benchmark: Benchmark) -> Source:
         sha256=file_sha256(path) if path.is_file() else None,  # A pipe can be read only once.
         skipped_rows=skip,
         is_benchmarks_own=is_own,
+        has_media=any(row.media for row in rows),
         warnings=warnings,
         findings=findings,
         notes=[reading.columns],

@@ -29,7 +29,7 @@ def deviations(
     if scenario not in benchmark.scenarios:
         then = f" in {benchmark.round}" if benchmark.official else ""
         yield Finding("scenario", f"{benchmark.name} has no {scenario} scenario{then}")
-    if plan.mode == "performance" and not plan.spec.compliance:
+    if plan.mode == "performance" and not plan.load.is_short_audit:
         yield from (Finding("load", text) for text in _of_the_load(plan))
     elif (scorer := plan.data.scorer) != benchmark.accuracy.scorer:
         yield Finding("scorer", f"the scorer is {scorer}, not {benchmark.accuracy.scorer}")

@@ -14,6 +14,7 @@ from harness.config.backend import Serving, flags_without_effect, resolve_servin
 from harness.config.data import Data, name_or_folder, resolve_data
 from harness.config.user_conf import read_user_conf
 from harness.load.loadgen_settings import FEWEST_QUERIES, MOST_QUERIES, LoadGenSettings
+from harness.load.workload import TEXT_ONLY
 from loadgen_harness.benchmarks import (
     ROUNDS,
     Benchmark,
@@ -104,7 +105,7 @@ def resolve(spec: RunSpec, read: DataReader = resolve_data) -> RunPlan:
     """Check a spec and read its files, without printing or starting anything."""
     serving = resolve_serving(spec)
     spec = _with_template_kwargs_of_the_body(spec)
-    benchmark = load_benchmark(spec.benchmark, spec.round)
+    benchmark = load_benchmark(spec.benchmark, spec.round).for_scenario(spec.scenario)
     if own := benchmark.chat_template_kwargs:
         spec = replace(spec, chat_template_kwargs={**own, **(spec.chat_template_kwargs or {})})
     user_conf = spec.user_conf or (Path(USER_CONF) if Path(USER_CONF).exists() else None)
@@ -115,6 +116,8 @@ def resolve(spec: RunSpec, read: DataReader = resolve_data) -> RunPlan:
             raise SetupError(f"--compliance is not allowed with --mode {spec.mode}. Keep one.")
         load = load.audited(_compliance_rules(benchmark, test))
     data = _resolve_data(spec, benchmark.for_test(test or ""), read)
+    if serving.backend == "local" and any(each.source.has_media for each in data):
+        raise SetupError(TEXT_ONLY)
     plan = RunPlan(
         spec=spec,
         benchmark=benchmark,
@@ -207,6 +210,7 @@ def _resolve_load(
     min_queries = spec.min_queries or conf.get("min_query_count") or rules.min_queries
     ttft_limit_ms = spec.ttft_limit_ms or conf.get("ttft_latency") or rules.ttft_limit_ms
     tpot_limit_ms = spec.tpot_limit_ms or conf.get("tpot_latency") or rules.tpot_limit_ms
+    has_token_limits = scenario == "Server" and not benchmark.times_whole_replies
     seeds = ROUNDS[benchmark.round]
     load = LoadGenSettings(
         scenario=scenario,
@@ -215,8 +219,10 @@ def _resolve_load(
         min_duration_ms=round(min_duration_ms),
         min_queries=int(min_queries or FEWEST_QUERIES[scenario]),
         performance_samples=int(conf.get("performance_sample_count_override", 0)) or None,
-        ttft_limit_ms=ttft_limit_ms if scenario == "Server" else None,
-        tpot_limit_ms=tpot_limit_ms if scenario == "Server" else None,
+        ttft_limit_ms=ttft_limit_ms if has_token_limits else None,
+        tpot_limit_ms=tpot_limit_ms if has_token_limits else None,
+        latency_limit_ms=rules.latency_limit_ms if scenario == "Server" else None,
+        times_whole_replies=benchmark.times_whole_replies,
         qsl_rng_seed=seeds.qsl_rng_seed,
         sample_index_rng_seed=seeds.sample_index_rng_seed,
         schedule_rng_seed=seeds.schedule_rng_seed,
@@ -230,6 +236,8 @@ def _compliance_rules(benchmark: Benchmark, test: str) -> ComplianceTest:
         return benchmark.compliance[test]
     if test == "TEST06":
         return ComplianceTest()
+    if test == "TEST01":
+        return ComplianceTest(is_full_run=True)
     targets, ceilings = benchmark.accuracy_targets, benchmark.accuracy_ceilings
     bounds = {"min_score": targets.get("exact_match")}
     if test == "TEST09":
@@ -256,7 +264,7 @@ def _check_load(plan: RunPlan) -> None:
     load, timed = plan.load, "performance" in plan.modes
     if load.scenario == "Server":
         needed = {"--target-qps": load.target_qps}
-        if timed:
+        if timed and not load.latency_limit_ms:
             needed |= {"--ttft-limit-ms": load.ttft_limit_ms, "--tpot-limit-ms": load.tpot_limit_ms}
         if missing := [flag for flag, value in needed.items() if value is None]:
             line = f" In user.conf, the rate is `{load.model_key}.Server.target_qps = X`."
@@ -283,13 +291,14 @@ def _ignored(plan: RunPlan) -> Iterator[str]:
         yield f"{spelled(key)} has no effect in greedy decoding. Give a --temperature above 0"
     server, timed = plan.load.scenario == "Server", "performance" in plan.modes
     for key, applies in {
-        "ttft_limit_ms": server and timed,
-        "tpot_limit_ms": server and timed,
+        "ttft_limit_ms": plan.load.ttft_limit_ms and timed,
+        "tpot_limit_ms": plan.load.tpot_limit_ms and timed,
         "target_qps": server or timed,
-        "min_duration": timed and not test,
-        "min_queries": timed and not test,
+        "min_duration": timed and not plan.load.is_short_audit,
+        "min_queries": timed and not plan.load.is_short_audit,
         "scorer": "accuracy" in plan.modes or test == "TEST07",
     }.items():
         if getattr(spec, key) is not None and not applies:
             kind = test or " and ".join(plan.modes)
-            yield f"{spelled(key)} has no effect in {spec.scenario} {kind} runs"
+            of = f" of {plan.benchmark.name}" if plan.load.latency_limit_ms else ""
+            yield f"{spelled(key)} has no effect in {spec.scenario} {kind} runs{of}"

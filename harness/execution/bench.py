@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from backends import Backend, BackendError
+from dataset.workloads.images import synthetic_images
 from harness.config.backend import BackendMaker
 from harness.config.bench import BenchPlan, resolve_bench
 from harness.config.plan import announce
@@ -18,7 +19,7 @@ from harness.execution.execute import save_result, short_collections
 from harness.execution.hosts.cluster import connect
 from harness.execution.hosts.driver import ShardedRun
 from harness.execution.progress import show_progress
-from harness.execution.session import Session, open_session
+from harness.execution.session import UNCOUNTED_MEDIA, Session, open_session
 from harness.execution.telemetry import check_telemetry, record_telemetry
 from harness.load.agentic import AgenticSut, AgenticTraffic
 from harness.load.client import Client
@@ -96,7 +97,12 @@ async def fit_traffic(session: Session, plan: BenchPlan) -> Traffic:
         return SampleTraffic(samples, run.load.samples_in_use("performance", len(samples.samples)))
     has_tokenizer = tokenizer is not None
     form = choose_form(
-        info, has_tools=plan.is_agentic, ids=has_tokenizer, messages=True, text=has_tokenizer
+        info,
+        has_tools=plan.is_agentic,
+        has_media=workload.has_media,
+        ids=has_tokenizer,
+        messages=True,
+        text=has_tokenizer,
     )
     budget = replace(session.budget(run.data), is_synthetic=plan.spec.input_len is not None)
     opening = in_thread(lambda: workload.open(tokenizer, budget, with_messages=form == "messages"))
@@ -104,7 +110,10 @@ async def fit_traffic(session: Session, plan: BenchPlan) -> Traffic:
     say(conversations.summary)
     for finding in conversations.findings:
         warn(finding)
-    session.warn_of_unchecked_lengths(has_tokenizer)
+    if workload.has_media:
+        say(UNCOUNTED_MEDIA)
+    else:
+        session.warn_of_unchecked_lengths(has_tokenizer)
     return (AgenticTraffic if plan.is_agentic else ConversationTraffic)(
         conversations,
         tokenizer,
@@ -112,6 +121,7 @@ async def fit_traffic(session: Session, plan: BenchPlan) -> Traffic:
         sampling=run.sampling,
         seed=plan.spec.seed,
         ignore_eos=plan.spec.ignore_eos,
+        images=synthetic_images(plan.spec),
     )
 
 

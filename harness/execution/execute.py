@@ -22,7 +22,7 @@ from harness.execution.progress import show_progress
 from harness.execution.resume import note_work, take_over
 from harness.execution.run import Run
 from harness.execution.session import Session
-from harness.load.loadgen import LoadGenError, start_loadgen
+from harness.load.loadgen import LoadGenError, log_encoder, start_loadgen
 from harness.load.loadgen_settings import FEWEST_QUERIES
 from harness.load.source import EarlyStop, LoadVerdict
 from harness.load.sut import Sut
@@ -92,7 +92,7 @@ def _prepare_for_accuracy(session: Session, run: Run, workload: Workload) -> Non
     if plan.spec.resume:
         run.answered = take_over(folder, work)
         clear_outcome(folder)
-        run.log = RequestLog(folder / REQUESTS, [record for record, _ in run.answered.values()])
+        run.log = RequestLog(folder / REQUESTS, [record for record, *_ in run.answered.values()])
         done, total = len(run.answered), len(workload.samples)
         say(f"Resuming: {done:,} of {total:,} samples have their replies")
     note_work(folder, work)
@@ -104,10 +104,12 @@ async def _result_of(session: Session, run: Run, workload: Workload) -> RunResul
     try:
         run.refused_fields = session.client.refused_fields
         await warm_up(session.client, workload.request(0))
-        if run.plan.spec.compliance:
+        if run.load.is_short_audit:
             result, tokenizer = run.finished(await _send(session, run, workload)), session.tokenizer
             assert tokenizer is not None
             return await in_thread(lambda: verify(run, result, tokenizer))
+        if run.load.audit:
+            say("TEST01 gets its verdict from `submit`, which compares it with the other runs")
         if run.plan.mode == "performance" and run.load.target_qps is None:
             return run.finished(await _send_self_sized(session, run, workload))
         return run.finished(await _send(session, run, workload))
@@ -150,8 +152,9 @@ async def _send(session: Session, run: Run, workload: Workload) -> LoadVerdict:
         _announce(run, planned)
     if isinstance(backend, Metered):
         await backend.begin_run()
+    to_log = log_encoder(plan.data.scorer, session.tokenizer)
     with short_collections(), run.log as log:
-        async with start_loadgen(run.load, plan.mode, total, run.folder) as source:
+        async with start_loadgen(run.load, plan.mode, total, run.folder, to_log) as source:
             sut = Sut(
                 source,
                 session.client,
@@ -189,7 +192,7 @@ def _announce(run: Run, planned: int) -> None:
     requests = counted(planned, "request")
     say(f"{run.plan.label}: {requests}{pace if load.scenario == 'Server' else ''}")
     least = FEWEST_QUERIES[load.scenario]
-    if run.plan.mode == "performance" and planned < least and not load.audit:
+    if run.plan.mode == "performance" and planned < least and not load.is_short_audit:
         warn(f"that is too few for a valid run, which --min-queries {least} would give")
 
 

@@ -61,6 +61,8 @@ _NAMED_IF_SET: dict[type, tuple[str, ...]] = {
     Request: ("tools", "presence_penalty"),
     benchmarks.Benchmark: ("agentic", "chat_template_kwargs"),
     benchmarks.Sampling: ("presence_penalty",),
+    LoadGenSettings: ("latency_limit_ms", "times_whole_replies"),
+    benchmarks.ComplianceTest: ("is_full_run",),
 }
 """Fields that the first release lacks. They count only where they are set."""
 _DATA = (
@@ -139,6 +141,7 @@ _FIELDS = (
     _Field("benchmark", _PLANNED, lambda plan, *_: _digest(plan.benchmark)),
     _Field("model", _PLANNED, lambda plan, *_: [plan.model, plan.spec.api_model_name]),
     _Field("data", _PLANNED, lambda plan, *_: _data(plan.data.as_settings())),
+    _Field("images or audio", _PLANNED, lambda plan, *_: _media(plan)),
     _Field("--seed", _PLANNED, lambda plan, *_: plan.spec.seed),
     _Field("--ignore-eos", _PLANNED, lambda plan, *_: plan.spec.ignore_eos),
     _Field(
@@ -218,7 +221,8 @@ def _hash(workload: Workload) -> str:
     digest = hashlib.sha256()
     for request in map(workload.request, range(len(workload.samples))):
         seed = request.seed if request.temperature else 0
-        digest.update(msgspec.json.encode(_named(request) | {"seed": seed}))
+        named = _named(request) | {"seed": seed}
+        digest.update(msgspec.json.encode(named, enc_hook=lambda media: media.sha256))
     return digest.hexdigest()
 
 
@@ -240,6 +244,11 @@ def _data(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Identify a data file by its content, since it may move."""
     dataset = settings["dataset_sha256"] or settings["dataset"]
     return {"dataset": dataset} | {name: settings[name] for name in _DATA}
+
+
+def _media(plan: RunPlan) -> object:
+    hashes = [each.sha256 for row in plan.data.rows for each in row.media]
+    return _digest(hashes) if hashes else _ABSENT
 
 
 def _processor(plan: RunPlan) -> object:

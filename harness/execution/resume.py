@@ -59,12 +59,12 @@ def take_over(folder: Path, work: Mapping[str, Any]) -> Answered:
     if not (path.is_file() and path.stat().st_size):
         return {}
     check_same(folder, read_json(folder / RESUME, dict[str, Any]), work)
-    answered: dict[int, tuple[RequestRecord, list[int]]] = {}
+    answered: dict[int, tuple[RequestRecord, list[int], str]] = {}
     records = read_lines(path, _RecordWithIds, "Delete the line to generate it again")
     kept = []
     for record, line in zip(records, read_lines(path, dict[str, Any]), strict=False):
         if record.error is None and record.sample not in answered:
-            answered[record.sample] = record, record.token_ids
+            answered[record.sample] = record, record.token_ids, line.get("text", "")
             kept.append(json.dumps(line))
     write_lines(kept, path)
     return answered

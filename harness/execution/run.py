@@ -80,7 +80,7 @@ class Run:
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.load.ttft_limit_ms, self.load.tpot_limit_ms)
+        return Limits(self.load.ttft_limit_ms, self.load.tpot_limit_ms, self.load.latency_limit_ms)
 
     @property
     def is_paced(self) -> bool:
@@ -102,7 +102,7 @@ class Run:
         if not self.log.resumed:
             return own
         # Each command had a clock of its own.
-        rates = ("tokens_per_s", "input_tokens_per_s", "requests_per_s")
+        rates = ("tokens_per_s", "input_tokens_per_s", "audio_s_per_s", "requests_per_s")
         unknown: dict[str, Any] = dict.fromkeys(("duration_s", "last_reply_s", *rates))
         return replace(own, **unknown)
 
@@ -190,7 +190,7 @@ class Run:
         if info is None:
             return
         yield from (Finding(getattr(text, "code", "backend"), text) for text in info.deviations)
-        if workload and workload.prompt_form == "messages":
+        if workload and workload.prompt_form == "messages" and not workload.has_media:
             yield Finding("chat_template", "the server applies its own chat template")
         if self.reply_checks.saw_cache_hits or self.backend_stats.cached_tokens:
             yield Finding("prefix_cache", "prompts were served from a prefix cache")

@@ -30,6 +30,7 @@ from loadgen_harness.console import say, warn
 from loadgen_harness.errors import SetupError
 from loadgen_harness.folder import SERVER_LOG
 
+UNCOUNTED_MEDIA = "The server counts prompts with images or audio, so their length is not checked"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _Named = tuple[str, "Tokenizer"] | None
 
@@ -52,7 +53,7 @@ class Session:
     async def workload(self, plan: RunPlan, min_reply_tokens: int = MIN_REPLY_TOKENS) -> Workload:
         """Tokenize the plan's data within the length budget. The same data is tokenized once."""
         data, info = plan.data, self.info
-        if plan.spec.compliance and self.tokenizer is None:
+        if plan.load.is_short_audit and self.tokenizer is None:
             raise SetupError(
                 f"{plan.spec.compliance} verifies token ids, so it needs the tokenizer of "
                 f"{info.model}. Give --tokenizer."
@@ -85,6 +86,9 @@ class Session:
         )
 
     def _describe(self, workload: Workload) -> None:
+        if workload.has_media:
+            say(UNCOUNTED_MEDIA)
+            return
         if has_ids := bool(workload.samples[0].input_ids):
             say(str(length_statistics(workload.samples)))
         if workload.prompt_form != "messages" and any(each.tools for each in workload.samples):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from backends import Backend, BackendError, Request, RequestError, Usage
 from backends.refusals import Adaptive, RefusedField
-from harness.load.reply import ReplyTokenizer, StreamState
+from harness.load.reply import ReplyTokenizer, StreamState, most_tokens
 from harness.tasks import guarded
 
 Guard = Callable[[], Coroutine[Any, Any, NoReturn]]
@@ -173,5 +173,6 @@ class Client:
 
 def _check_length(request: Request, reply: StreamState) -> None:
     at_least = (len(reply.text) + len(reply.reasoning)) // _LONGEST_TOKEN
-    if max(reply.output_tokens, at_least) > request.max_new_tokens:
-        raise RequestError(f"the reply ran past {request.max_new_tokens} new tokens")
+    length = max(reply.output_tokens, at_least)
+    if length > request.max_new_tokens and length > (most := most_tokens(request)):
+        raise RequestError(f"the reply ran past {most} new tokens")

@@ -5,11 +5,14 @@ import json
 import signal
 import struct
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from accuracy.log import logged_text
+from accuracy.scripts import script_of
 from backends import RequestError
+from dataset import Tokenizer
 from harness.load import loadgen_child
 from harness.load.loadgen_child import QUERY, REPLY
 from harness.load.loadgen_settings import MIN_REPLY_TOKENS, LoadGenSettings, poisson_offsets_ns
@@ -21,6 +24,25 @@ from loadgen_harness.result import Mode, RequestRecord
 from submission_checker.detail_log import read_detail_log
 from submission_checker.verification import audit_config
 
+LogEncoder = Callable[[Sequence[int], str], bytes]
+"""Makes a reply's entry in the accuracy log, from its ids and its text."""
+
+
+def _packed_ids(token_ids: Sequence[int], text: str = "") -> bytes:
+    return struct.pack(f"<{len(token_ids)}i", *token_ids)
+
+
+def log_encoder(scorer: str, tokenizer: "Tokenizer | None") -> LogEncoder:
+    """Choose what the scorer's official script reads: token ids, or the text."""
+    script = script_of(scorer)
+
+    def encode_text(token_ids: Sequence[int], text: str) -> bytes:
+        if not text and tokenizer is not None:
+            text = str(tokenizer.decode(list(token_ids), skip_special_tokens=True))
+        return logged_text(text, script)
+
+    return _packed_ids if script.log_holds == "ids" else encode_text
+
 
 class LoadGenError(Exception):
     """LoadGen's process ended before the run did."""
@@ -28,11 +50,17 @@ class LoadGenError(Exception):
 
 class LoadGen(LoadSource):
     def __init__(
-        self, process: asyncio.subprocess.Process, load: LoadGenSettings, mode: Mode, folder: Path
+        self,
+        process: asyncio.subprocess.Process,
+        load: LoadGenSettings,
+        mode: Mode,
+        folder: Path,
+        encode: LogEncoder,
     ) -> None:
         assert process.stdin and process.stdout and process.stderr
         self._process, self._load, self._mode, self._folder = process, load, mode, folder
         self._replies, self._queries, self._errors = process.stdin, process.stdout, process.stderr
+        self._encode = encode
         poisson = load.scenario == "Server"
         self.clock = RunClock(
             poisson_offsets_ns(load.schedule_rng_seed, load.qps) if poisson else None
@@ -52,10 +80,11 @@ class LoadGen(LoadSource):
             raise LoadGenError(f"LoadGen's process died ({cause}). {output[-500:]}".strip())
 
     def first_token(self, query: Query, token_ids: Sequence[int]) -> None:
-        self._send(False, query, token_ids[:1], 1)
+        if not self._load.times_whole_replies:
+            self._send(False, query, _packed_ids(token_ids[:1]), 1)
 
     def check_reply(self, output_tokens: int) -> None:
-        if output_tokens < MIN_REPLY_TOKENS:
+        if output_tokens < MIN_REPLY_TOKENS and not self._load.times_whole_replies:
             raise RequestError(
                 f"the reply has {'one token' if output_tokens else 'no tokens'}, and LoadGen needs "
                 f"{MIN_REPLY_TOKENS} to time it, so it counts as failed"
@@ -68,22 +97,25 @@ class LoadGen(LoadSource):
 
         LoadGen hangs on a lost sample, so a failure is an empty reply, for which it logs an error.
         """
-        ids, count = ((), 0) if record.error else (token_ids, record.output_tokens)
-        self._send(True, query, ids, count)
+        data = b"" if record.error else self._encode(token_ids, text)
+        self._send(True, query, data, 0 if record.error else record.output_tokens)
 
     def verdict(self, metrics: Metrics) -> LoadVerdict:
         log = read_detail_log(self._folder / DETAIL_LOG)
         return read_verdict(log, self._load, self._mode, metrics)
 
-    def _send(self, complete: bool, query: Query, token_ids: Sequence[int], count: int) -> None:
+    def _send(self, complete: bool, query: Query, data: bytes, count: int) -> None:
         if not self._replies.is_closing():
-            tokens = struct.pack(f"<{len(token_ids)}i", *token_ids)
-            self._replies.write(REPLY.pack(complete, query.id, count, len(tokens)) + tokens)
+            self._replies.write(REPLY.pack(complete, query.id, count, len(data)) + data)
 
 
 @asynccontextmanager
 async def start_loadgen(
-    load: LoadGenSettings, mode: Mode, total_samples: int, folder: Path
+    load: LoadGenSettings,
+    mode: Mode,
+    total_samples: int,
+    folder: Path,
+    encode: LogEncoder = _packed_ids,
 ) -> AsyncIterator[LoadGen]:
     """Start the run. Leaving the block before its end aborts it."""
     (folder / USER_CONF).write_text(load.as_user_conf(total_samples), encoding="utf-8")
@@ -105,7 +137,7 @@ async def start_loadgen(
         start_new_session=True,  # Signals to the terminal's process group are ours to handle.
     )
     try:
-        yield LoadGen(process, load, mode, folder)
+        yield LoadGen(process, load, mode, folder, encode)
     finally:
         with suppress(ProcessLookupError):
             process.kill()
@@ -114,7 +146,7 @@ async def start_loadgen(
 
 def _test_settings(load: LoadGenSettings) -> dict[str, float]:
     settings: dict[str, float] = {
-        "use_token_latencies": True,
+        "use_token_latencies": not load.times_whole_replies,
         "sample_concatenate_permutation": True,
         "min_duration_ms": load.min_duration_ms,
         "min_query_count": load.min_queries,
@@ -124,7 +156,7 @@ def _test_settings(load: LoadGenSettings) -> dict[str, float]:
         "offline_expected_qps": load.qps,
         "server_target_qps": load.qps,
         "single_stream_expected_latency_ns": 1e9 / load.qps,
-        "server_target_latency_ns": 0,
+        "server_target_latency_ns": round((load.latency_limit_ms or 0) * 1e6),
     }
     if load.ttft_limit_ms and load.tpot_limit_ms:
         settings["ttft_latency"] = round(load.ttft_limit_ms * 1e6)

@@ -21,7 +21,7 @@ import mlperf_loadgen as lg
 QUERY = struct.Struct("<dQQ")
 """Monotonic time of the issue call, response id, sample index."""
 REPLY = struct.Struct("<?QII")
-"""Whether the reply is complete, response id, token count, size of the int32 ids that follow."""
+"""Whether the reply is complete, response id, token count, size of the data that follows."""
 
 
 def relay_replies(replies: BinaryIO) -> None:

@@ -33,6 +33,14 @@ class LoadGenSettings:
     schedule_rng_seed: int
     audit: ComplianceTest | None = None
     """Makes it a compliance run."""
+    latency_limit_ms: float | None = None
+    times_whole_replies: bool = False
+    """Whether LoadGen is told of no tokens, and limits only the whole latency."""
+
+    @property
+    def is_short_audit(self) -> bool:
+        """Whether a compliance test sets its own size, and is free of LoadGen's rules."""
+        return self.audit is not None and not self.audit.is_full_run
 
     @property
     def min_duration_s(self) -> float:
@@ -46,6 +54,8 @@ class LoadGenSettings:
         return total if mode == "accuracy" else min(self.performance_samples or total, total)
 
     def audited(self, rules: ComplianceTest) -> "LoadGenSettings":
+        if rules.is_full_run:
+            return replace(self, audit=rules)
         return replace(self, audit=rules, min_duration_ms=0, min_queries=rules.min_queries)
 
     def for_samples(self, total: int) -> "LoadGenSettings":
@@ -54,7 +64,7 @@ class LoadGenSettings:
         if self.audit and self.audit.issue_unique:
             # Asked for more samples than there are, LoadGen would log an error.
             return self.audited(replace(self.audit, min_queries=one_pass))
-        if self.audit or self.scenario != "Offline":
+        if self.is_short_audit or self.scenario != "Offline":
             return self
         return replace(self, min_queries=max(self.min_queries, one_pass))
 
@@ -63,7 +73,7 @@ class LoadGenSettings:
         size = self.samples_in_use(mode, total)
         if mode == "accuracy":
             return size
-        if self.audit:
+        if self.is_short_audit:
             return self.min_queries
         if self.scenario == "SingleStream":
             wanted = max(self.min_queries, int(2 * self.min_duration_s * self.qps)) + 1
@@ -80,7 +90,7 @@ class LoadGenSettings:
     def as_user_conf(self, total_samples: int) -> str:
         """Write the load for any program that uses LoadGen's own reader of user.conf."""
         values: dict[str, float] = {
-            "use_token_latencies": 1,
+            "use_token_latencies": int(not self.times_whole_replies),
             "sample_concatenate_permutation": 1,
             "performance_sample_count_override": self.samples_in_use("performance", total_samples),
             "min_duration": self.min_duration_ms,
@@ -93,6 +103,8 @@ class LoadGenSettings:
         if self.ttft_limit_ms and self.tpot_limit_ms:
             values["ttft_latency"] = math.ceil(self.ttft_limit_ms)
             values["tpot_latency"] = math.ceil(self.tpot_limit_ms)
+        if self.latency_limit_ms:
+            values["target_latency"] = self.latency_limit_ms
         lines = (f"{self.model_key}.{self.scenario}.{k} = {v}\n" for k, v in values.items())
         return "# The settings of this run. Limits are rounded up to whole ms.\n" + "".join(lines)
 

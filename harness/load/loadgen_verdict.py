@@ -35,11 +35,17 @@ def read_verdict(log: DetailLog, load: LoadGenSettings, mode: Mode, ours: Metric
     ]
     if mode == "accuracy":
         return replace(verdict, reasons=errors)
-    logged = _with_logged_figures(ours, log)
+    logged = (_with_logged_rate if load.times_whole_replies else _with_logged_figures)(ours, log)
+    duration_s = logged.duration_s or 1
+    audio_s = (ours.audio_s_per_s or 0) * (ours.duration_s or 0)
     return replace(
         verdict,
-        metrics=replace(logged, input_tokens_per_s=ours.tokens.input / (logged.duration_s or 1)),
-        reasons=errors if load.audit else _missed_rules(log, load) + errors,
+        metrics=replace(
+            logged,
+            input_tokens_per_s=ours.tokens.input / duration_s,
+            audio_s_per_s=audio_s / duration_s or None,
+        ),
+        reasons=errors if load.is_short_audit else _missed_rules(log, load) + errors,
         reached_qps=None if log["result_min_duration_met"] else _reached_qps(log),
     )
 
@@ -65,6 +71,18 @@ def _with_logged_figures(ours: Metrics, log: DetailLog) -> Metrics:
         ],
         ttft_ms=_logged_stats(log, "TTFT"),
         tpot_ms=_logged_stats(log, "TPOT"),
+    )
+
+
+def _with_logged_rate(ours: Metrics, log: DetailLog) -> Metrics:
+    """Take the latency and the samples a second, which are all that LoadGen has without tokens."""
+    duration_s = round(ours.request_counts.completed / (qps := _reached_qps(log)), 6)
+    return replace(
+        ours,
+        latency_ms=_logged_stats(log, "Latency"),
+        duration_s=duration_s,
+        requests_per_s=qps,
+        tokens_per_s=ours.tokens.output / duration_s,
     )
 
 
@@ -106,6 +124,13 @@ def _over_limits(log: DetailLog, load: LoadGenSettings) -> Iterator[Finding]:
                 f"p99 {name} is {p99_ms:,.1f} ms, over the limit of {limit_ms:,g} ms. "
                 f"Lower --target-qps (now {load.qps:g}), or raise --{name.lower()}-limit-ms",
             )
+    limit_ms = load.latency_limit_ms
+    if limit_ms and (p99_ms := _logged_stats(log, "Latency").p99) > limit_ms:
+        yield Finding(
+            "over_limit",
+            f"p99 latency is {p99_ms:,.1f} ms, over the limit of {limit_ms:,g} ms. "
+            f"Lower --target-qps (now {load.qps:g})",
+        )
 
 
 def _too_short(log: DetailLog, load: LoadGenSettings) -> Iterator[Finding]:
@@ -126,7 +151,8 @@ def _reached_qps(log: DetailLog) -> float:
 def _too_few(log: DetailLog, load: LoadGenSettings, over_limits: bool) -> Iterator[Finding]:
     count, least = log["result_query_count"], FEWEST_QUERIES[load.scenario]
     # LoadGen logs this number only within a sentence.
-    advice = log["early_stopping_tpot_result"] + log["early_stopping_ttft_result"]
+    kinds = [""] if load.times_whole_replies else ["tpot_", "ttft_"]
+    advice = "".join(log[f"early_stopping_{kind}result"] for kind in kinds)
     shortfall = re.search(r"at least (\d+) more", advice)
     if shortfall and not over_limits and (needed := count + int(shortfall[1])) > least:
         yield Finding(

@@ -9,10 +9,20 @@ from backends import Chunk, DraftCounts, Request, RequestError, Usage
 from dataset import Tokenizer
 from harness.load.arrivals import Arrivals
 from loadgen_harness.backend import ProvisionalEnd
+from loadgen_harness.media import audio_seconds
 
 _LONG_TEXT = 2000
 """Tokenizing more than this on the event loop would hold up other replies' timestamps."""
 _END_OF_THOUGHT = "</think>"
+_MOST_TOKENS_PER_AUDIO_S = 20
+
+
+def most_tokens(request: Request) -> int:
+    """Return the longest reply to accept. A transcript is limited per 30 s, or not at all."""
+    seconds = audio_seconds(request.messages)
+    return request.max_new_tokens + (
+        int(_MOST_TOKENS_PER_AUDIO_S * (seconds + 30)) if seconds else 0
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -147,7 +157,7 @@ class ReplyTokenizer:
                 raise RequestError(
                     "the server gave no token count, and chunks are not tokens. Give --tokenizer"
                 )
-        counted = min(len(ids), request.max_new_tokens) if reply.retokenized else len(ids)
+        counted = min(len(ids), most_tokens(request)) if reply.retokenized else len(ids)
         reply.output_tokens = counted if told is None else told
 
     async def _retokenize(self, reply: StreamState, first_ids: list[int]) -> None:

@@ -19,10 +19,11 @@ from harness.load.workload import Workload
 from harness.results.gaps import stored_chunks
 from harness.results.request_log import RequestLog
 from harness.tasks import first_error, guarded
+from loadgen_harness.media import audio_seconds
 from loadgen_harness.result import RequestRecord
 
-Answered = Mapping[int, tuple[RequestRecord, Sequence[int]]]
-"""The record and the ids of each sample that needs no new reply."""
+Answered = Mapping[int, tuple[RequestRecord, Sequence[int], str]]
+"""The record, the ids and the text of each sample that needs no new reply."""
 
 _BURST = 8
 _BACK_OFF_S = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
@@ -101,9 +102,9 @@ class Sut:
     async def _receive(self) -> None:
         async for query in self._source.queries():
             if query.sample in self._answered:
-                record, ids = self._answered[query.sample]
+                record, ids, text = self._answered[query.sample]
                 self._source.first_token(query, ids)
-                self._source.complete(query, record, ids)
+                self._source.complete(query, record, ids, text)
             else:
                 self._log.issued += 1
                 self._waiting.put_nowait(query)
@@ -197,7 +198,7 @@ class Sut:
         def seconds(monotonic: float) -> float:
             return round(self._source.clock.since_start(monotonic), 6)
 
-        reply, ours = attempts[-1], len(self._request_of(query).input_ids)
+        reply, request = attempts[-1], self._request_of(query)
         assert reply.done_at is not None
         return RequestRecord(
             sample=query.sample,
@@ -205,7 +206,7 @@ class Sut:
             sent_s=seconds(attempts[0].sent_at),
             first_token_s=None if reply.first_token_at is None else seconds(reply.first_token_at),
             done_s=seconds(reply.done_at),
-            input_tokens=(reply.usage and reply.usage.input_tokens) or ours,
+            input_tokens=(reply.usage and reply.usage.input_tokens) or len(request.input_ids),
             output_tokens=reply.output_tokens,
             finish_reason=reply.finish_reason,
             endpoint=reply.endpoint,
@@ -216,6 +217,7 @@ class Sut:
             turn=query.turn,
             cached_tokens=reply.usage.cached_tokens if reply.usage else None,
             ideal_cached_tokens=query.ideal_cached_tokens,
+            audio_s=audio_seconds(request.messages),
         )
 
     def _store(self, record: RequestRecord, reply: StreamState) -> None:

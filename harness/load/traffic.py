@@ -8,6 +8,7 @@ import numpy as np
 
 from backends import Request
 from dataset import Tokenizer
+from dataset.workloads.images import SyntheticImages
 from dataset.workloads.tokens import text_blocks
 from dataset.workloads.types import Conversations, LiveReply, Turn, TurnPrompt
 from harness.load.workload import Workload, as_text, request_seed
@@ -66,10 +67,11 @@ class ConversationTraffic(Traffic):
         sampling: Sampling,
         seed: int,
         ignore_eos: bool,
+        images: SyntheticImages | None = None,
     ) -> None:
         self.conversations, self._tokenizer = conversations, tokenizer
         self._sampling, self._seed, self._ignore_eos = sampling, seed, ignore_eos
-        self.prompt_form = prompt_form
+        self.prompt_form, self._images = prompt_form, images
         self.count, self.is_live = conversations.count, conversations.is_live
 
     def turns(self, row: int) -> Sequence[Turn]:
@@ -83,6 +85,8 @@ class ConversationTraffic(Traffic):
     ) -> TurnRequest:
         replies = {at: self._with_text(reply) for at, reply in replies.items()}
         prompt, sampling = self.prompt(row, turn, replies, lap), self._sampling
+        if self._images and prompt.messages:  # Our ids would lack the images' tokens.
+            prompt = replace(prompt, input_ids=(), messages=self._images.added_to(prompt.messages))
         request = Request(
             input_ids=prompt.input_ids,
             max_new_tokens=prompt.max_new_tokens,

@@ -19,6 +19,7 @@ from harness.load.workload import Workload
 from harness.results.request_log import RequestLog
 from harness.tasks import guarded
 from loadgen_harness.console import warn
+from loadgen_harness.media import transcription_of
 from loadgen_harness.result import RequestRecord
 
 _WARM_UP_TOKENS = 8
@@ -49,6 +50,8 @@ async def warm_up(client: Client, request: Request) -> None:
 
 def with_other_prompt(request: Request) -> Request:
     """Return a request that leaves nothing for a run to hit, even in a cache without salts."""
+    if transcription_of(request.messages):  # A speech server takes no text.
+        return request
     return replace(
         request,
         input_ids=request.input_ids[::-1],

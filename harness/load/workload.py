@@ -8,6 +8,12 @@ from dataset import Prepared, Sample, Tokenizer
 from loadgen_harness.backend import PromptForm
 from loadgen_harness.benchmarks import Sampling
 from loadgen_harness.errors import SetupError
+from loadgen_harness.media import media_in
+
+TEXT_ONLY = (
+    "these prompts have images or audio, and the local engine takes only text. Give the --url of "
+    "a server such as vLLM or, to send only the text, rename the column that holds them."
+)
 
 
 class Workload:
@@ -30,8 +36,10 @@ class Workload:
         # The stop token is one of the reply's.
         self._min_new_tokens = max(min_reply_tokens - 1, sampling.min_new_tokens)
         self.longest_reply = max(map(self._max_new_tokens, self.samples))
+        self.has_media = any(media_in(sample.messages) for sample in self.samples)
         self.prompt_form = choose_form(
             info,
+            has_media=self.has_media,
             ids=all(sample.input_ids for sample in self.samples),
             messages=all(sample.messages for sample in self.samples),
             text=tokenizer is not None,
@@ -69,8 +77,19 @@ def request_seed(seed: int, key: int | str) -> int:
     return int.from_bytes(digest) >> 1
 
 
-def choose_form(info: BackendInfo, *, has_tools: bool = False, **at_hand: bool) -> PromptForm:
+def choose_form(
+    info: BackendInfo, *, has_tools: bool = False, has_media: bool = False, **at_hand: bool
+) -> PromptForm:
     """Return the backend's best prompt form among those that the prompts have."""
+    if has_media:
+        if info.name in ("local", "mtp_engine"):
+            raise SetupError(TEXT_ONLY)
+        if "messages" not in info.prompt_forms or not at_hand["messages"]:
+            raise SetupError(
+                "images and audio cannot be sent with token ids or untemplated text. Leave out "
+                "--api completions, and give every row's prompt as text."
+            )
+        return "messages"
     if has_tools and at_hand["messages"] and "messages" in info.prompt_forms:
         return "messages"  # Only the chat API parses tool calls.
     for form in info.prompt_forms:

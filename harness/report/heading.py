@@ -28,7 +28,8 @@ def run_facts(run: StoredRun, *, is_level: bool = False) -> dict[str, str]:
     facts |= _hardware(result)
     facts["Data"] = Path(str(result.settings.get("dataset") or "")).name
     if len(good):
-        facts["Tokens"] = f"{_lengths(good.input_tokens)} in, {_lengths(good.output_tokens)} out"
+        counted_in = f"{_lengths(good.input_tokens)} in, " if good.input_tokens.any() else ""
+        facts["Tokens"] = f"{counted_in}{_lengths(good.output_tokens)} out"
     facts["Load"] = "" if is_level else run.load_text
     facts["Date"] = run.date
     return {label: clipped(text, _LONGEST_FACT) for label, text in facts.items() if text}

@@ -132,6 +132,8 @@ def _speeds(run: StoredRun) -> Iterator[tuple[str, Cell]]:
         if whole := result.tokens_per_s_to_last_reply:
             rate += f"; {whole:,.1f} tokens/s up to the last reply"
         yield "Output tokens/s", Cell(f"{result.tokens_per_s:,.1f}", rate)
+    if result.audio_s_per_s:
+        yield "Audio s/s", Cell(f"{result.audio_s_per_s:,.1f}", "seconds transcribed a second")
     if result.scenario == "SingleStream" and result.latency_ms:
         yield "Latency p90", Cell(format_ms(result.latency_ms.p90), "MLPerf's score")
     rank = run.limit_rank

@@ -6,12 +6,10 @@ from typing import Any
 
 from accuracy.text.rouge import ROUGE_NAMES
 from harness.results.stored_run import StoredRun
+from loadgen_harness.benchmarks import ERROR_RATES
 from loadgen_harness.folder import SAMPLE_SCORES, SAMPLES, read_replies
 from loadgen_harness.result import StoredReply
 from loadgen_harness.stored import read_lines
-
-ERROR_RATES = ("wer",)
-"""The scores of which lower is better."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,7 @@ class Metrics:
     tpot_ms: LatencyStats | None
     latency_ms: LatencyStats | None
     input_tokens_per_s: float | None
+    audio_s_per_s: float | None
     error_rate: float | None
     window: Window | None
 
@@ -52,7 +53,7 @@ def measure(
     duration_s = window.duration_s if window else last_s
     shares = [window.share_of(record) if window else 1 for record in good]
 
-    def rate(amounts: Iterable[int]) -> float | None:
+    def rate(amounts: Iterable[float]) -> float | None:
         return sum(map(mul, shares, amounts)) / duration_s if whole and duration_s else None
 
     issued, failed = issued or len(records), len(records) - len(good)
@@ -67,6 +68,7 @@ def measure(
         last_reply_s=last_s,
         tokens_per_s=rate(record.output_tokens for record in good),
         input_tokens_per_s=rate(record.input_tokens for record in good),
+        audio_s_per_s=rate(record.audio_s or 0 for record in good) or None,
         requests_per_s=rate(repeat(1)),
         ttft_ms=latency_stats(record.ttft_ms for record in timed),
         tpot_ms=latency_stats(record.tpot_ms for record in timed),

@@ -59,6 +59,8 @@ class RequestLog:
 
 def request_line(record: RequestRecord, reply: Mapping[str, object]) -> str:
     line = {key: getattr(record, key) for key in _KEYS} | {**reply}
+    if record.audio_s is None:
+        del line["audio_s"]
     line |= {key: hide(line[key]) for key in ("error", "endpoint") if line[key]}
     return json.dumps(line)
 

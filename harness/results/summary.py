@@ -57,6 +57,8 @@ def _throughput(result: RunResult) -> Iterator[str]:
         return
     tokens = _bold(f"{result.tokens_per_s:,.1f} tokens/s")
     yield _line("Throughput", f"{tokens}, {result.requests_per_s:,.2f} requests/s")
+    if result.audio_s_per_s:
+        yield _line("Audio", f"{result.audio_s_per_s:,.1f} s transcribed a second")
     if window := result.window:
         yield _line(
             "",
@@ -97,7 +99,9 @@ def _totals(result: RunResult) -> Iterator[str]:
         yield _line(
             "Requests", f"{requests.completed:,} of {requests.issued:,} completed{when}{failed}"
         )
-        yield _line("Tokens", f"{result.tokens.input:,} in, {result.tokens.output:,} out")
+        is_uncounted = result.audio_s_per_s and not result.tokens.input
+        counted_in = "" if is_uncounted else f"{result.tokens.input:,} in, "
+        yield _line("Tokens", f"{counted_in}{result.tokens.output:,} out")
     if (cache := result.prefix_cache) and (cache.hit_rate or cache.ideal_hit_rate):
         rate = "not reported" if cache.hit_rate is None else f"{cache.hit_rate:.1%}"
         ideal = "" if cache.ideal_hit_rate is None else f"; the ideal is {cache.ideal_hit_rate:.1%}"

@@ -20,6 +20,7 @@ from harness.search.series import Series, open_series
 from harness.search.stop_condition import ProbeStop, margin_warnings, short_length
 from harness.tasks import in_thread, run_interruptibly
 from loadgen_harness.console import counted, say, warn
+from loadgen_harness.errors import SetupError
 from loadgen_harness.findings import Finding
 from loadgen_harness.result import RunResult
 from loadgen_harness.series import Cause, Peak, Probe, ProbeOutcome, SingleRequest
@@ -35,6 +36,12 @@ def find_peak(spec: PeakSpec, make_backend: BackendMaker) -> tuple[bool, Path]:
     """Return whether any rate is valid, and the search's folder."""
     # A Server run needs a rate, and each probe sets its own.
     announce([plan := resolve(spec.run(target_qps=spec.target_qps or 1.0))])
+    if limit_ms := plan.load.latency_limit_ms:
+        raise SetupError(
+            f"find-peak searches by TTFT and TPOT, and {plan.benchmark.name} limits the whole "
+            "latency. Try rates with `run --target-qps`, or levels with "
+            f"`sweep --latency-limit-ms {limit_ms:g}`."
+        )
     if plan.load.min_queries < (least := FEWEST_QUERIES["Server"]):
         warn(f"LoadGen needs at least {least} requests to trust a p99, so that is the minimum here")
         plan = replace(

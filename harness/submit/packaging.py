@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from accuracy.scripts import script_of
 from harness.report.text import markdown_text
+from harness.submit.repeat import write_test01
 from harness.submit.saved import SubmissionRun
 from harness.submit.submission import NOT_STATED, Submission
 from loadgen_harness.benchmarks import COMPLIANCE_TESTS
@@ -95,6 +97,8 @@ def _write_result(
             if not run.lacks_scores and (run.folder / ACCURACY_LOG).is_file():
                 scores = (run.folder / ACCURACY_TXT).read_text("utf-8", errors="replace")
                 write_truncated(run.folder / ACCURACY_LOG, scores, paths.accuracy)
+        elif run.kind == "TEST01":
+            write_test01(run, runs, paths.compliance(run.kind))
         elif (run.folder / run.kind).is_dir():
             shutil.copytree(run.folder / run.kind, paths.compliance(run.kind))
 
@@ -143,7 +147,9 @@ def measurements(
 ) -> dict[str, Any]:
     """Fill in measurements.json. The weights' type is known only for the local engine."""
     fields = dict.fromkeys(MEASUREMENT_FIELDS, NOT_STATED)
-    fields |= {"input_data_types": "int32", "starting_weights_filename": model}
+    fields["starting_weights_filename"] = model
+    if script_of(submission.benchmark.accuracy.scorer).log_holds == "ids":  # Not images or audio.
+        fields["input_data_types"] = "int32"
     if backend == "local":
         types, transformation = "as in the checkpoint", "none"
         if options.get("quantization") not in (None, "none"):

@@ -85,11 +85,12 @@ def _run_spec(spec: SubmitSpec, scenario: str, kind: str, scenarios: Sequence[st
         scenario in RATE_SCENARIOS,
         any(name in RATE_SCENARIOS for name in scenarios),
     )
+    is_timed = kind in ("performance", "TEST01")
     applies = {
         ("scorer",): kind in ("accuracy", "TEST07"),
-        ("target_qps",): has_rate or (kind == "performance" and not any_rate),
+        ("target_qps",): has_rate or (is_timed and not any_rate),
         ("ttft_limit_ms", "tpot_limit_ms"): kind != "accuracy" and (has_rate or not any_rate),
-        ("min_duration", "min_queries"): kind == "performance",
+        ("min_duration", "min_queries"): is_timed,
     }
     return spec.run(
         scenario=scenario,

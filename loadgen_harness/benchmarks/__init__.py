@@ -3,6 +3,7 @@
 from loadgen_harness.benchmarks.benchmark import (
     AUDIT_LOG_SEED,
     COMPLIANCE_TESTS,
+    ERROR_RATES,
     SCENARIOS,
     Accuracy,
     Agentic,
@@ -27,6 +28,7 @@ __all__ = [
     "AUDIT_LOG_SEED",
     "COMPLIANCE_TESTS",
     "DEFAULT_BENCHMARK",
+    "ERROR_RATES",
     "LATEST_ROUND",
     "ROUNDS",
     "SCENARIOS",

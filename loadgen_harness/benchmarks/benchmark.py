@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated
 
 from loadgen_harness.benchmarks.rounds import LATEST_ROUND
@@ -10,7 +10,9 @@ from loadgen_harness.benchmarks.rounds import LATEST_ROUND
 SCENARIOS = ("Offline", "Server", "Interactive", "SingleStream")
 TARGET_METRICS = ("exact_match", "rouge1", "rouge2", "rougeL", "rougeLsum", "gsm8k", "mbxp")
 LENGTH_METRICS = ("tokens_per_sample", "gen_len")
-COMPLIANCE_TESTS = ("TEST06", "TEST07", "TEST09")
+ERROR_RATES = ("wer",)
+"""The scores of which lower is better."""
+COMPLIANCE_TESTS = ("TEST01", "TEST06", "TEST07", "TEST09")
 AUDIT_LOG_SEED = 720381539243781796
 """The seed with which LoadGen chooses the replies that a compliance run logs."""
 
@@ -79,14 +81,26 @@ class SpeculationRule:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ScenarioAccuracy:
+    """The data and the reference scores of a scenario that is scored on its own set."""
+
+    dataset: Text
+    samples: Count
+    reference: Mapping[str, Percent]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ScenarioRules:
     """Limits apply at the 99th percentile. None leaves a setting to the harness."""
 
     ttft_limit_ms: Positive | None = None
     tpot_limit_ms: Positive | None = None
+    latency_limit_ms: Positive | None = None
+    """A limit on the whole reply, in place of those on TTFT and TPOT."""
     target_qps: Positive | None = None
     min_queries: Count | None = None
     speculation: SpeculationRule | None = None
+    accuracy: ScenarioAccuracy | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,6 +136,8 @@ class ComplianceTest:
     min_output_tokens: PositiveOrZero | None = None
     """TEST09: bounds on the mean length of a reply."""
     max_output_tokens: Positive | None = None
+    is_full_run: bool = False
+    """True for TEST01, which repeats the performance run. It is not a key of the file."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -173,6 +189,11 @@ class Benchmark:
         return self.official or any(rules.speculation for rules in self.scenarios.values())
 
     @property
+    def times_whole_replies(self) -> bool:
+        """Whether LoadGen times no tokens, so that the score is in samples a second."""
+        return any(rules.latency_limit_ms for rules in self.scenarios.values())
+
+    @property
     def accuracy_targets(self) -> dict[str, float]:
         """The lowest passing value of each metric."""
         accuracy = self.accuracy
@@ -180,12 +201,18 @@ class Benchmark:
         return {
             name: round(score * accuracy.target_fraction, 9)
             for name, score in accuracy.reference.items()
+            if name not in ERROR_RATES
         } | {name: band.least for name, band in accuracy.length.items() if band.least}
 
     @property
     def accuracy_ceilings(self) -> dict[str, float]:
         """The highest passing value of each metric."""
-        return {name: band.most for name, band in self.accuracy.length.items() if band.most}
+        accuracy = self.accuracy
+        return {
+            name: round(score / accuracy.target_fraction, 9)
+            for name, score in accuracy.reference.items()
+            if name in ERROR_RATES
+        } | {name: band.most for name, band in accuracy.length.items() if band.most}
 
     def is_model(self, name_or_folder: str) -> bool:
         """Tell by its name whether this is the model. MLPerf allows any copy, quantized too."""
@@ -195,6 +222,11 @@ class Benchmark:
         own = _letters(self.model.rpartition("/")[2])
         named = re.fullmatch(f"(.*){own}({_PRECISION})*", _letters(last))
         return named is not None and not re.search(_ALTERED, named[1])
+
+    def for_scenario(self, name: str) -> "Benchmark":
+        """Return a copy with a scenario's own accuracy data and targets, if it has any."""
+        own = self.scenarios.get(name, ScenarioRules()).accuracy
+        return replace(self, accuracy=replace(self.accuracy, **asdict(own))) if own else self
 
     def for_accuracy(self) -> "Benchmark":
         """Return a copy with the data and the output limit of an accuracy run."""

@@ -14,7 +14,10 @@ from loadgen_harness.files import read_toml
 DEFAULT_BENCHMARK = "smollm2-135m"
 
 _FOLDER = Path(__file__).parent
-_ALIASES = {"llama2-70b": "llama2-70b-99.9"}  # Every round has it, and passing it passes both.
+_ALIASES = {
+    "llama2-70b": "llama2-70b-99.9",  # Every round has it, and passing it passes both.
+    "qwen3-vl": "qwen3-vl-235b-a22b",
+}
 
 
 class BenchmarkError(Error):

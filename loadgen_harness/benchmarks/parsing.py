@@ -22,6 +22,7 @@ from loadgen_harness.benchmarks.benchmark import (
     Count,
     RawText,
     Sampling,
+    ScenarioAccuracy,
     ScenarioRules,
     SpeculationRule,
     Text,
@@ -48,9 +49,14 @@ def _types(kind: type[Any], without: Collection[str] = (), **replaced: Any) -> _
 
 _REQUIRED = ("model", "dataset", "samples", "max_input_tokens", "max_new_tokens")
 _REPLY_LENGTH = ("min_output_tokens", "max_output_tokens")
-_THRESHOLDS = {"TEST06": (), "TEST07": ("min_score",), "TEST09": _REPLY_LENGTH}
+_THRESHOLDS = {"TEST01": (), "TEST06": (), "TEST07": ("min_score",), "TEST09": _REPLY_LENGTH}
 _SINCE = tuple[Text, ...]
-_SCENARIO = _types(ScenarioRules, since=_SINCE, speculation=_types(SpeculationRule, since=_SINCE))
+_SCENARIO = _types(
+    ScenarioRules,
+    since=_SINCE,
+    speculation=_types(SpeculationRule, since=_SINCE),
+    accuracy=_types(ScenarioAccuracy),
+)
 _SCHEMA = _types(
     Benchmark,
     without=["round"],
@@ -62,7 +68,9 @@ _SCHEMA = _types(
     scenarios=dict.fromkeys(SCENARIOS, _SCENARIO),
     accuracy=_types(Accuracy, length=dict.fromkeys(LENGTH_METRICS, _types(Bounds))),
     compliance={
-        name: _types(ComplianceTest, without={"min_score", *_REPLY_LENGTH} - {*thresholds})
+        name: _types(
+            ComplianceTest, without={"is_full_run", "min_score", *_REPLY_LENGTH} - {*thresholds}
+        )
         for name, thresholds in _THRESHOLDS.items()
     },
 )
@@ -155,12 +163,14 @@ def build_benchmark(values: _Table, path: Path, round: str | None) -> Benchmark:
     rounds = tuple(known for known in ROUNDS if known in values.get("rounds", ()))
     round = round or (rounds[-1] if rounds else LATEST_ROUND)
     accuracy, tests = values.get("accuracy", {}), values.get("compliance", {})
-    for table in (values, accuracy, *tests.values()):
+    own_sets = [each.get("accuracy", {}) for each in values.get("scenarios", {}).values()]
+    for table in (values, accuracy, *tests.values(), *own_sets):
         if "dataset" in table:
             table["dataset"] = _dataset(table["dataset"], path, "dataset_source" in values)
     defined = values.get("scenarios") or {name: {} for name in SCENARIOS}
     rules = {name: _scenario(defined[name], name, round) for name in SCENARIOS if name in defined}
     scenarios = {name: each for name, each in rules.items() if each}
+    _check_limits(scenarios)
     values.setdefault("name", path.stem)
     values.setdefault("min_duration_s", MLPERF_MIN_DURATION_S)
     values |= {
@@ -176,6 +186,14 @@ def build_benchmark(values: _Table, path: Path, round: str | None) -> Benchmark:
         "compliance": {name: _test(tests[name], name) for name in _THRESHOLDS if name in tests},
     }
     return Benchmark(**values)
+
+
+def _check_limits(scenarios: Mapping[str, ScenarioRules]) -> None:
+    has_token_limit = any(each.ttft_limit_ms or each.tpot_limit_ms for each in scenarios.values())
+    for name, rules in scenarios.items():
+        if rules.latency_limit_ms and has_token_limit:
+            problem = "cannot go with a limit on TTFT or TPOT, since LoadGen applies one kind"
+            raise InvalidKeyError(f"scenarios.{name}.latency_limit_ms", problem)
 
 
 def _loadgen_key(values: _Table) -> str:
@@ -206,6 +224,9 @@ def _scenario(table: _Table, name: str, round: str) -> ScenarioRules | None:
         _require(speculation, ("head", "steps"), prefix)
         if _applies(speculation.pop("since", ()), round, prefix):
             table["speculation"] = SpeculationRule(**speculation)
+    if "accuracy" in table:
+        _require(table["accuracy"], _types(ScenarioAccuracy), f"scenarios.{name}.accuracy.")
+        table["accuracy"] = ScenarioAccuracy(**table["accuracy"])
     applies = _applies(table.pop("since", ()), round, f"scenarios.{name}.")
     return ScenarioRules(**table) if applies else None
 
@@ -246,7 +267,9 @@ def _test(table: _Table, name: str) -> ComplianceTest:
     _check_order(table, *_REPLY_LENGTH, f"compliance.{name}.")
     if "min_queries" in table:
         table.setdefault("logged_samples", table["min_queries"])
-    return ComplianceTest(**table)
+    if name == "TEST01" and (others := sorted(table.keys() - {"logged_samples"})):
+        raise InvalidKeyError(f"compliance.{name}.{others[0]}", "has no effect; remove it")
+    return ComplianceTest(**table, is_full_run=name == "TEST01")
 
 
 def is_file(path: Path) -> bool:

@@ -91,7 +91,11 @@ def test_what_each_round_has():
         "v6.1": {"llama2-70b-99", "llama3.1-405b", "mixtral-8x7b"},
     }
     official = [each for each in bundled_benchmarks() if each.official]
-    assert [each.name for each in official if not each.reference_client] == [*FIGURES]
+    assert [each.name for each in official if not each.reference_client] == [
+        *FIGURES,
+        "qwen3-vl-235b-a22b",
+        "whisper",
+    ]
 
 
 def test_the_default_round_is_the_newest_that_has_the_benchmark():
@@ -135,6 +139,7 @@ def test_compliance_tests():
     tests = {each.name: list(each.compliance) for each in bundled_benchmarks() if not each.agentic}
     assert tests.pop("llama3.1-8b-edge") == []
     assert tests.pop("gpt-oss-120b") == ["TEST07", "TEST09"]
+    assert (tests.pop("qwen3-vl-235b-a22b"), tests.pop("whisper")) == ([], ["TEST01"])
     assert all(names == ["TEST06"] for names in tests.values())
 
     score, length = load_benchmark("gpt-oss-120b").compliance.values()

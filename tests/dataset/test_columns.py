@@ -97,7 +97,7 @@ def test_other_tools_layouts_as_jsonl_and_as_csv(read, warnings, record, prompt)
                 "context": "Rain.",
                 "input": "Rain.",
                 "tools": "search",
-                "image": "a.png",
+                "video": "a.mp4",
                 "response_format": {"type": "json_object"},
                 "temperature": 0,
                 "max_tokens": "many",
@@ -127,15 +127,15 @@ def test_what_is_not_used_is_named_once(read, warnings, record, named):
 
 def test_one_warning_names_them_all_and_every_column_is_described(read, warnings):
     described = []
-    record = {"Question": "q", "Answer": "a", "level": 2, "top_p": 1, "image": "a.png", "stop": ""}
+    record = {"Question": "q", "Answer": "a", "level": 2, "top_p": 1, "video": "a.mp4", "stop": ""}
     read(record, describe=described.append)
     assert described == [
         "Columns: prompt from `Question`; reference from `Answer`; "
-        "not used: `level`, `top_p`, `image`"
+        "not used: `level`, `top_p`, `video`"
     ]
     [warning] = warnings
     assert "`top_p` (first on line 1): set it for all rows with --temperature, --top-p" in warning
-    assert "`image`" in warning
+    assert "`video`" in warning
     assert "level" not in warning
 
 

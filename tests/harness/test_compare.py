@@ -97,7 +97,8 @@ def test_the_interval_of_a_known_slowdown_is_narrow_and_holds_it(make):
 def test_flipped_answers_are_proof_when_an_exact_sign_test_says_so(lost, is_proven):
     base = np.repeat([100.0, 0.0], 500)
     own = np.where(np.arange(1000) < lost, 0, base)
-    low, high = intervals.score_interval(own, base, own.sum() / base.sum(), binary=True)
+    means = (np.column_stack([each, np.ones(len(each))]) for each in (own, base))
+    low, high = intervals.score_interval(*means, own.sum() / base.sum(), binary=True)
     assert low < high
     assert (high < 1) == is_proven
 

@@ -133,17 +133,16 @@ class Tree:
         performance = self._settings(scenario, "PerformanceOnly") | self._figures()
         write_run(folder / "performance/run_1", performance)
         write_run(folder / "accuracy", self._settings(scenario, "AccuracyOnly"))
+        benchmark = self.benchmark.for_scenario(scenario)
         write(folder / "accuracy" / REPLIES, TRUNCATED)
-        scores = {
-            key: round(low * 1.005, 4) for key, low in self.benchmark.accuracy_targets.items()
-        }
-        scores["gen_num"] = self.benchmark.for_accuracy().samples
+        scores = {key: round(low * 1.005, 4) for key, low in benchmark.accuracy_targets.items()}
+        scores["gen_num"] = benchmark.for_accuracy().samples
         write(folder / "accuracy/accuracy.txt", f"\nResults\n\n{scores}\n\nhash={'ab' * 32}\n")
         for test in self.benchmark.compliance:
             self._add_test(compliance / test, scenario, performance)
 
     def _settings(self, scenario, mode):
-        benchmark, seeds = self.benchmark, ROUNDS[self.version]
+        benchmark, seeds = self.benchmark.for_scenario(scenario), ROUNDS[self.version]
         samples = benchmark.for_accuracy().samples if mode == "AccuracyOnly" else benchmark.samples
         return {
             "loadgen_version": f"{LOADGEN[self.version]} @ abc",
@@ -180,6 +179,7 @@ class Tree:
             "result_tokens_per_second": 1234.5,
             "result_completed_tokens_per_second": 1111.5,
             "result_90.00_percentile_latency_ns": 4_000_000_000,
+            "result_99.00_percentile_latency_ns": 1_000_000_000,
             "early_stopping_latency_ss": 100_000_000,
             TTFT: 100_000_000,
             TPOT: 10_000_000,
@@ -198,7 +198,10 @@ class Tree:
         write(folder / "accuracy" / REPLIES, TRUNCATED)
         write_run(folder / "performance/run_1", performance)
         append(folder / "performance/run_1" / DETAIL, record("note", AUDIT_NOTICE, warning=True))
-        if folder.name == "TEST07":
+        if folder.name == "TEST01":
+            write(folder / "verify_accuracy.txt", "TEST PASS\n")
+            write(folder / "verify_performance.txt", "TEST PASS\n")
+        elif folder.name == "TEST07":
             write(folder / "verify_accuracy.txt", "Accuracy score: 62.5\nTEST PASS\n")
         else:
             write(folder / "verify_output_len.txt", "Mean output tokens: 1278.20\nTEST PASS\n")

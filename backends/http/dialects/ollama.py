@@ -11,6 +11,7 @@ from backends.http.endpoint import Endpoint
 from backends.http.events import error_text, read_ollama, shorten
 from loadgen_harness.backend import BackendError, PromptForm, Request
 from loadgen_harness.findings import Finding
+from loadgen_harness.media import media_in
 
 _LOAD_TIMEOUT_S = 3600.0
 _CACHE = "Ollama serves a query from the cached prefix of another, and has no switch for that"
@@ -51,10 +52,19 @@ class Ollama(OpenAi):
         options = plain_sampling(request) | {"num_predict": request.max_new_tokens}
         body: Json = {"model": self.model, "options": options, "truncate": False, "shift": False}
         if request.messages is not None:
-            body["messages"] = list(map(_with_parsed_arguments, request.messages))
+            body["messages"] = [_with_images(_with_parsed_arguments(m)) for m in request.messages]
             tools = {"tools": request.tools} if request.tools else {}
             return Route("/api/chat", body | tools, read_ollama)
         return Route("/api/generate", body | {"prompt": request.text, "raw": True}, read_ollama)
+
+
+def _with_images(message: Mapping[str, object]) -> Mapping[str, object]:
+    """Move a message's images out of its content, which Ollama takes only as text."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    text = "\n".join(part["text"] for part in parts if part["type"] == "text")
+    images = [image.bare_base64() for image in media_in([message])]
+    return {**message, "content": text, "images": images}
 
 
 def _with_parsed_arguments(message: Mapping[str, object]) -> Mapping[str, object]:

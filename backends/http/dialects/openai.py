@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from backends.http.counters import Counters
 from backends.http.endpoint import Endpoint, Unreachable
 from backends.http.events import EventReader, read_openai
+from backends.http.transcripts import read_transcript
 from backends.metering import ServerSpeculation
 from backends.refusals import UNSALTED
 from loadgen_harness.backend import BackendOptions, DraftSetup, PromptForm, Request
@@ -97,6 +98,15 @@ class OpenAi:
         prompt = request.input_ids if request.text is None else request.text
         completion = {"prompt": prompt, "max_tokens": request.max_new_tokens}
         return Route("/v1/completions", body | completion)
+
+    def transcription_route(self, request: Request, audio: Mapping[str, Any]) -> Route:
+        body = {"model": self.model, "file": audio["file"], "language": audio.get("language")}
+        body |= {"stream": True} | self.transcription_fields(request)
+        return Route("/v1/audio/transcriptions", body, read_transcript)
+
+    def transcription_fields(self, request: Request) -> Json:
+        """Return the sampling fields. OpenAI's API has no limit on a transcript's length."""
+        return {"temperature": request.temperature}
 
     def sampling(self, request: Request) -> Json:
         """Return the sampling fields. Non-standard ones are sent only if needed."""

@@ -53,6 +53,14 @@ class Vllm(OpenAi):
     def sampling(self, request: Request) -> Json:
         return engine_sampling(request, no_top_k=-1) | {"return_token_ids": True}
 
+    def transcription_fields(self, request: Request) -> Json:
+        sampled = {"top_p": request.top_p, "top_k": request.top_k or -1, "seed": request.seed}
+        return (
+            super().transcription_fields(request)
+            | {"stream_include_usage": True, "max_completion_tokens": request.max_new_tokens}
+            | (sampled if request.temperature else {})
+        )
+
     def sample(self, page: str) -> Mapping[ServerMetric, float | None]:
         own = self.metrics_prefix
         page = keep_lines(page, own, "num_", "kv_cache", "gpu_cache", "prefix_cache", "spec_")
