@@ -28,6 +28,7 @@ from loadgen_harness.flags import (
 )
 from loadgen_harness.varied import parse_vary
 
+MOST_DRAFT_NODES = 64  # so that the mask of a node fits in an int64
 RUNNERS = ("cpu", "torch")
 DEVICES = ("cpu", "cuda", "mps")
 DTYPES = ("float32", "bfloat16", "float16")
@@ -312,9 +313,14 @@ class EngineSpec(Spec):
     threads: Count | None = flag("N", "(default: the cores that we may use)")
     speculative_steps: Annotated[int, Meta(ge=0, le=64)] | None = flag(
         "K",
-        "tokens to draft in each step; 0 is off "
-        "(default: 3 if the model has a draft head, and fewer in a large batch). "
+        "draft a chain of K tokens in each step; 0 is off (default: with a draft head, a tree "
+        "or else a chain of up to 3, and less in a large batch). "
         "For a server that does not report its steps, this declares them",
+    )
+    draft_tree: Annotated[int, Meta(ge=0, le=MOST_DRAFT_NODES)] | None = flag(
+        "N",
+        "verify a tree of up to N drafts, no deeper than --speculative-steps; 0 is a chain "
+        "(default: 16 on the cpu runner, but 0 with --speculative-steps or an MLPerf benchmark)",
     )
     draft_head: str | None = flag(
         "DIR",

@@ -4,10 +4,9 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Self
 
-from mtp_engine import speculation
+from mtp_engine import speculation, tree
 from mtp_engine.kv_cache import PagePool
 from mtp_engine.loading import load
 from mtp_engine.scheduler import Scheduler
@@ -32,14 +31,13 @@ class Engine:
         """Advice on a faster arithmetic, while the exact one is in use."""
         self._runner, self._model, self._head = loaded.runner, loaded.model, loaded.head
         capacity = self._runner.capacity
-        drafts = partial(speculation.draft_count, config.speculative_steps, self._runner.cheap_rows)
         self._pool = PagePool(capacity.pages, capacity.page_size)
         assert config.prefill_chunk is not None
         self._scheduler = Scheduler(
             self._pool,
             config.max_batch_size,
             config.prefill_chunk,
-            drafts,
+            self._draft_count,
             prefix_cache=config.prefix_cache,
             has_head=self._head is not None,
         )
@@ -55,9 +53,18 @@ class Engine:
 
     @property
     def speculative_steps(self) -> int:
-        """The most tokens that a step drafts for one sequence."""
-        steps = self.config.speculative_steps
+        """The most positions ahead that a step drafts: a chain's length, or a tree's depth."""
+        steps, nodes = self.config.speculative_steps, self.config.draft_tree
+        if nodes:
+            return min(steps or nodes, nodes)
         return speculation.DEFAULT_STEPS if steps is None else steps
+
+    def _draft_count(self, decoding: int, has_prefill: bool) -> int:
+        config, runner = self.config, self._runner
+        if config.draft_tree and runner.costs:
+            return tree.draft_count(config.draft_tree, runner.costs, decoding, has_prefill)
+        steps = config.speculative_steps
+        return speculation.draft_count(steps, runner.cheap_rows, decoding, has_prefill)
 
     @property
     def head_is_self_trained(self) -> bool:
@@ -72,6 +79,8 @@ class Engine:
             found.append("speculative decoding with a self-trained draft head")
         if self.config.prompt_lookup:
             found.append("some drafts are copied from earlier text (prompt lookup)")
+        if nodes := self.config.draft_tree:
+            found.append(f"the drafts form a tree of up to {nodes} tokens (--draft-tree)")
         if size := self.config.draft_vocab_size:
             tokens = f"{size:,} of {self._model.vocab_size:,} tokens"
             found.append(f"the head drafts among {tokens} (--draft-vocab-size)")

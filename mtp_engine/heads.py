@@ -125,7 +125,7 @@ def choose_head(
         is_costly = on_cpu and head.vocabulary is None and _has_qwen_layer(head.tensors)
         size = options.draft_vocab_size or (_DRAFT_VOCABULARY if is_costly else target.vocab_size)
         return _reduced(head, size, target.vocab_size)
-    if options.speculative_steps and not options.prompt_lookup:
+    if (options.speculative_steps or options.draft_tree) and not options.prompt_lookup:
         reason = next(unused_layers(options, target, tensors, None), "this model has no draft head")
         raise ModelError(
             f"{reason}. Name a head with --draft-head, make one with `loadgen-harness train-head`, "

@@ -12,6 +12,7 @@ from mtp_engine.heads import HeadCheckpoint, choose_head, unused_layers
 from mtp_engine.model_config import RECIPES, Outline
 from mtp_engine.runner import Capacity, Runner, Traits
 from mtp_engine.speculation import DEFAULT_STEPS
+from mtp_engine.tree import DEFAULT_NODES
 from mtp_engine.types import EngineConfig, ModelError
 from mtp_engine.work import Worker
 
@@ -35,7 +36,7 @@ class Loader(Protocol):
     def state_bytes(self, drafts: int) -> int:
         """Return the size of one sequence's recurrent state, which is 0 for most models."""
 
-    def start(self, capacity: Capacity, look_up: bool) -> tuple[Runner, Worker]: ...
+    def start(self, capacity: Capacity, config: EngineConfig) -> tuple[Runner, Worker]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,8 @@ def load(name: str, options: EngineConfig) -> Loaded:
     if look_up is None:
         look_up = head is not None and head.self_trained
     steps = options.speculative_steps if head or look_up else 0
-    drafts = DEFAULT_STEPS if steps is None else steps
+    nodes = _tree_nodes(options, loader, warnings) if steps != 0 else 0
+    drafts = nodes or (DEFAULT_STEPS if steps is None else steps)
     state_bytes = loader.state_bytes(drafts)
     spare = _spare_memory(name, loader, at_least=2 * (page_bytes + state_bytes))
     budget = int(spare * traits.cache_share)
@@ -92,14 +94,29 @@ def load(name: str, options: EngineConfig) -> Loaded:
         cache_tokens=capacity.pages * capacity.page_size,
         threads=threads,
         speculative_steps=steps,
+        draft_tree=nodes,
         draft_head=_name_of(head, options, name, folder) if head else None,
         draft_layers=(head.eagle3.taps or None) if head and head.eagle3 else None,
         draft_vocab_size=head.tokens if head and head.is_reduced else None,
         prompt_lookup=look_up and steps != 0,
         delayed_sampling=traits.delayed_sampling if delayed is None else delayed,
     )
-    runner, worker = loader.start(capacity, bool(config.prompt_lookup))
+    runner, worker = loader.start(capacity, config)
     return Loaded(runner, worker, model, head, traits.gpu, config, warnings, traits.faster)
+
+
+def _tree_nodes(options: EngineConfig, loader: Loader, warnings: list[str]) -> int:
+    """Return the most drafts in a tree, or 0 for a chain."""
+    if loader.state_bytes(0):
+        if options.draft_tree:
+            warnings.append(
+                "--draft-tree is off and the drafts form a chain, since this model's recurrent "
+                "layers would need a state for each branch"
+            )
+        return 0
+    if options.draft_tree is not None:
+        return options.draft_tree
+    return DEFAULT_NODES if loader.traits.runner == "cpu" and not options.speculative_steps else 0
 
 
 def _fit_recurrent_state(options: EngineConfig, most: int, warnings: list[str]) -> EngineConfig:
@@ -119,6 +136,11 @@ def _fit_recurrent_state(options: EngineConfig, most: int, warnings: list[str]) 
 def _loader(folder: Path, options: EngineConfig, threads: int) -> Loader:
     """Import only the chosen runner, since each takes seconds to import."""
     if choose_runner(folder, options) == "torch":
+        if options.draft_tree:
+            raise ValueError(
+                "--draft-tree needs the cpu runner, and the torch runner was chosen, which drafts "
+                "only chains. Leave the flag out, or use --runner cpu if the model runs there."
+            )
         from mtp_engine.torch.loader import TorchLoader
 
         return TorchLoader(folder, options, threads)

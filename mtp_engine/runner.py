@@ -1,5 +1,6 @@
 """The interface between the engine's logic and the runners, which compute forward passes."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -15,10 +16,14 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     start: int
-    """The position of the first. The cache holds all positions before it."""
+    """The cache slot of the first. The cache holds all slots before it."""
     pages: Sequence[int]
     outputs: int
     """How many of the last rows need logits. All but the first of those may be drafts."""
+    masks: Sequence[int] = ()
+    """For each token of a tree: bit k hides from it the slot k + 1 before its own.
+
+    A token's position is its slot less the number of hidden slots."""
 
 
 class ForwardOutput(NamedTuple, Generic[Array]):
@@ -63,6 +68,29 @@ class Traits:
     """Advice on a faster arithmetic, while the exact one is in use."""
 
 
+@dataclass(frozen=True, slots=True)
+class PassCosts:
+    """Costs in units of the target's pass of one row."""
+
+    rows: Sequence[int]
+    passes: Sequence[float]
+    """The cost of a pass of each of `rows`, which ascend from 1."""
+    head: float
+    """The cost of one pass of the draft head."""
+
+    def of(self, rows: int) -> float:
+        """Interpolate the cost of a pass. Beyond those measured, take it to be proportional."""
+        index = bisect_left(self.rows, rows)
+        if index in (0, len(self.rows)):
+            return rows * (self.passes[-1] / self.rows[-1] if index else 1.0)
+        (low, high), (cheap, dear) = (x[index - 1 : index + 1] for x in (self.rows, self.passes))
+        return cheap + (dear - cheap) * (rows - low) / (high - low)
+
+    def __str__(self) -> str:
+        passes = ", ".join(f"{n}: {c:.2f}" for n, c in zip(self.rows, self.passes, strict=True))
+        return f"a pass by rows {passes}; the head {self.head:.2f}"
+
+
 class DraftHead(Protocol):
     """A draft head. Its row i pairs the target's features at i with token i + 1.
 
@@ -78,8 +106,14 @@ class DraftHead(Protocol):
     def chain(self, spans: Sequence[Span], states: Floats) -> tuple[list[int], Floats]:
         """Draft as `draft` does, from the head's own states."""
 
+    def guesses(self, output: int, temperature: float, least: float) -> dict[int, float]:
+        """Return the tokens for an output of the last call whose probability reaches `least`."""
+
 
 class Runner(Protocol):
+    costs: PassCosts | None
+    """Measured only if it drafts trees."""
+
     @property
     def capacity(self) -> Capacity: ...
 
@@ -100,3 +134,6 @@ class HostRunner(Runner, Protocol):
     def head(self) -> DraftHead | None: ...
 
     def forward(self, spans: Sequence[Span]) -> ForwardOutput[Floats]: ...
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Move the cache entries of these rows of the last pass to their positions, in order."""

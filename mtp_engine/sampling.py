@@ -57,11 +57,13 @@ class Sampler:
         logits[said] -= presence + frequency * counts.astype(np.float32)
         return logits
 
-    def logprobs(self, logits: Floats, tokens: list[int]) -> list[Logprobs]:
-        """Return the logprobs of the tokens chosen from the first rows, if they were asked for."""
+    def logprobs(self, logits: Floats, tokens: list[int], rows: list[int]) -> list[Logprobs]:
+        """Return the logprobs of the tokens chosen from these rows, if they were asked for."""
         if (count := self.params.logprobs) is None:
             return []
-        return [_logprobs(logits[row], token, count) for row, token in enumerate(tokens)]
+        return [
+            _logprobs(logits[row], token, count) for row, token in zip(rows, tokens, strict=False)
+        ]
 
     def uniform(self, index: int) -> float:
         digest = hashlib.blake2b(f"{self._seed}:{index}".encode(), digest_size=6).digest()

@@ -98,7 +98,7 @@ class Scheduler:
             if update.token_ids:
                 updates.append(update)
                 self._publish(sequence, len(sequence.tokens) - 1)
-                self._drafted += outcome.drafted
+                self._drafted += outcome.nodes
                 self._accepted += len(update.token_ids) - 1
             if update.completion:
                 self.remove(work.request_id)

@@ -43,7 +43,7 @@ class Sequence:
         self._wants_hidden = params.return_hidden_states
         self._hidden: list[Floats] = []
         self._logprobs: list[Logprobs] | None = None if params.logprobs is None else []
-        self._decode_steps = 0
+        self._decode_steps = self._nodes = 0
         self._drafted: list[int] = []
         self._accepted: list[int] = []
 
@@ -82,6 +82,7 @@ class Sequence:
         taken = self.tokens[before:]
         if taken and before > self._prompt_length:
             self._count_step(outcome.drafted, len(taken) - 1)
+            self._nodes += outcome.nodes
         if outcome.hidden is not None:
             self._keep_hidden(outcome.hidden, len(taken))
         logprobs = None
@@ -118,6 +119,7 @@ class Sequence:
             decode_steps=self._decode_steps,
             drafted=self._drafted,
             accepted=self._accepted,
+            drafted_tokens=self._nodes,
             hidden_states=hidden,
             logprobs=self._logprobs,
             cached_tokens=self.cached_tokens or 0,

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loadgen_harness.spec import DEVICES, DTYPES, QUANTIZATIONS, RUNNERS
+from loadgen_harness.spec import DEVICES, DTYPES, MOST_DRAFT_NODES, QUANTIZATIONS, RUNNERS
 
 Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -44,7 +44,11 @@ class EngineConfig:
     """KV cache size, rounded up to whole pages. By default a share of the free memory."""
     threads: int | None = None
     speculative_steps: int | None = None
-    """Drafts per step; 0 is off. By default up to 3 with a head, and fewer in a large batch."""
+    """The length of a chain of drafts, or with `draft_tree` the tree's greatest depth. 0 is off."""
+    draft_tree: int | None = None
+    """The most drafts in a tree. With 0 they form a chain, by default of up to 3.
+
+    By default 16 on the cpu runner, unless `speculative_steps` is given."""
     draft_head: str | None = None
     draft_layers: tuple[int, ...] | None = None
     """The layers whose inputs an EAGLE-3 head reads. By default those that its config names."""
@@ -76,6 +80,12 @@ class EngineConfig:
                 _require_count(name, getattr(self, name), 1)
         if self.speculative_steps is not None:
             _require_count("speculative_steps", self.speculative_steps, 0)
+        if self.draft_tree is not None:
+            _require_count("draft_tree", self.draft_tree, 0)
+            if self.draft_tree > MOST_DRAFT_NODES:
+                raise ValueError(f"draft_tree must be {MOST_DRAFT_NODES} or less")
+        if self.draft_tree and self.speculative_steps == 0:
+            raise ValueError("--speculative-steps 0 turns drafting off. Leave out --draft-tree.")
         for layer in self.draft_layers or ():
             _require_count("each of draft_layers", layer, 0)
         choices = {
@@ -160,6 +170,8 @@ class Completion:
     """On request: one for each of `token_ids`."""
     cached_tokens: int = 0
     """The prompt tokens that came from the prefix cache."""
+    drafted_tokens: int = 0
+    """All drafts that were verified. A tree can have several at one position."""
 
 
 @dataclass(frozen=True, slots=True)

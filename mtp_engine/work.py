@@ -42,6 +42,7 @@ class Work(NamedTuple):
     reads: int
     """Known tokens to read: a chunk of the prompt, or the one token that was sampled last."""
     drafts: int
+    """The most tokens to draft, each of which has a cache slot."""
     samples: bool
     """Whether the reads reach the end of what is known."""
     least_cached: int
@@ -53,9 +54,12 @@ class StepOutput(NamedTuple):
     tokens: list[int]
     """Accepted drafts, then one token of the target's own. Stops are not yet applied."""
     drafted: int = 0
+    """The length of the chain, or the depth of the tree."""
     hidden: Floats | None = None
     """Its last rows produced `tokens`."""
     logprobs: Sequence[Logprobs] = ()
+    nodes: int = 0
+    """The drafts on all branches."""
 
 
 Launched = Callable[[], list[StepOutput]]

@@ -1,13 +1,14 @@
-"""What the draft head and delayed sampling buy, against plain decoding and llama.cpp."""
+"""What a draft tree, a chain and delayed sampling buy, against plain decoding and llama.cpp."""
 
 import argparse
 from contextlib import ExitStack
 
-from harness.results.speculation import DraftTally
 from loadgen_harness.flags import whole
+from mtp_engine.tree import DEFAULT_NODES
 from perf import race
+from perf.acceptance import describe
 from perf.contestants import Ours
-from perf.workload import WorkItem, load_prompts
+from perf.workload import WorkItem, load_prompts, load_tasks, make_jobs
 
 _LLAMA_LOOKUPS = [
     f"--spec-type ngram-simple --spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m 3"
@@ -16,38 +17,38 @@ _LLAMA_LOOKUPS = [
 """Its own prompt lookup, with 3 drafts like ours. Its default waits for a match of 12 tokens."""
 
 
-def acceptance(ours: Ours) -> str:
-    tally = DraftTally()
-    for end in ours.ends:
-        tally.add(end, len(end.token_ids))
-    return str(tally.summary(ours.engine.speculative_steps))
-
-
-def contestants(args: argparse.Namespace, steps: int | None, name: str) -> list[Ours]:
-    """Return the contestants, of which the first speculates."""
+def contestants(args: argparse.Namespace) -> list[Ours]:
+    """Return the contestants, of which the first drafts a tree."""
+    variants: dict[str, dict[str, object]] = {
+        "tree": {"draft_tree": args.draft_tree},
+        f"chain of {args.steps}": {"speculative_steps": args.steps},
+        "plain": {"speculative_steps": 0},
+    }
+    if args.head_alone:
+        variants["chain, head alone"] = {"speculative_steps": args.steps, "prompt_lookup": False}
+    if args.offline:
+        variants["adaptive chain"] = {"draft_tree": 0}
     return [
         Ours(
             f"{label}{', delayed sampling' if delayed else ''}",
             **race.engine_options(args),
+            **options,
             draft_head=args.draft_head,
-            speculative_steps=drafts,
             delayed_sampling=delayed,
         )
         for delayed in ((False, True) if args.delayed else (False,))
-        for label, drafts in ((name, steps), ("plain", 0))
+        for label, options in variants.items()
     ]
 
 
-def single_stream(args: argparse.Namespace, jobs: list[WorkItem]) -> None:
-    ours = contestants(args, args.steps, f"K = {args.steps}")
-    if args.head_alone:
-        head = {"draft_head": args.draft_head, "speculative_steps": args.steps}
-        ours.insert(1, Ours("head alone", **race.engine_options(args), **head, prompt_lookup=False))
+def single_stream(
+    args: argparse.Namespace, ours: list[Ours], task: str, jobs: list[WorkItem]
+) -> None:
     with ExitStack() as stack:
         llamas = race.llama_variants(args, jobs, [1], stack, _LLAMA_LOOKUPS)
         results = race.race_alone([*ours, *llamas], jobs)
     best = results[ours[0].name]
-    race.print_heading("Single stream", jobs, args.threads)
+    race.print_heading(f"Single stream, {task}", jobs, args.threads)
     race.print_table(
         ["", "Decode tokens/s", "Ratio", "With prefill, tokens/s", "Ratio", "Mean TTFT, ms"],
         (
@@ -62,14 +63,16 @@ def single_stream(args: argparse.Namespace, jobs: list[WorkItem]) -> None:
             for name, r in results.items()
         ),
     )
-    del ours[0].ends[0]  # the warm-up
-    print(f"\n{ours[0].name}: {acceptance(ours[0])}")
+    print()
+    race.print_table(
+        ["", "Tokens per step", "Drafts per step", "Acceptance by position"],
+        ([o.name, *describe(o.ends[-len(jobs) :])] for o in ours if o.engine.speculative_steps),
+    )
 
 
-def first_tokens(args: argparse.Namespace, prompts: list[list[int]]) -> None:
+def first_tokens(args: argparse.Namespace, ours: list[Ours], prompts: list[list[int]]) -> None:
     """Measure TTFT. Replies of a few tokens keep turns short, which limits drift."""
     jobs = [WorkItem(prompt, args.steps + 2, is_forced=True) for prompt in prompts]
-    ours = contestants(args, args.steps, f"K = {args.steps}")
     results = race.race_alone(ours, jobs)
     plain = results["plain"].ttft_ms
     race.print_heading("First tokens", jobs, args.threads)
@@ -79,8 +82,7 @@ def first_tokens(args: argparse.Namespace, prompts: list[list[int]]) -> None:
     )
 
 
-def offline(args: argparse.Namespace, jobs: list[WorkItem]) -> None:
-    ours = contestants(args, None, "default")
+def offline(args: argparse.Namespace, ours: list[Ours], jobs: list[WorkItem]) -> None:
     rates = race.race_together(ours, jobs, args.rounds)
     race.print_heading("Offline", jobs, args.threads)
     race.print_rates(rates, ours[0].name)
@@ -89,6 +91,8 @@ def offline(args: argparse.Namespace, jobs: list[WorkItem]) -> None:
 def main() -> None:
     parser = race.common_flags(__doc__)
     parser.add_argument("--steps", type=whole(1), default=3, metavar="K")
+    parser.add_argument("--draft-tree", type=whole(1), default=DEFAULT_NODES, metavar="N")
+    parser.add_argument("--by-task", action="store_true", help="--single for each Spec-Bench task")
     parser.add_argument("--draft-head", metavar="DIR")
     parser.add_argument("--delayed", action="store_true", help="also with delayed sampling")
     parser.add_argument("--head-alone", action="store_true", help="also without prompt lookup")
@@ -96,12 +100,16 @@ def main() -> None:
         "--ttft", type=whole(0), default=0, metavar="N", help="prompts for TTFT alone"
     )
     args = parser.parse_args()
+    ours = contestants(args)
+    print(f"\nThe tree's costs: {ours[0].engine._runner.costs}")
     if args.single:
-        single_stream(args, race.load_jobs(args, args.single))
+        tasks = load_tasks(args.dataset, args.prompt_column, args.single, args.by_task)
+        for task, prompts in tasks.items():
+            single_stream(args, ours, task, make_jobs(prompts, **race.engine_options(args)))
     if args.offline:
-        offline(args, race.load_jobs(args, args.offline))
+        offline(args, ours, race.load_jobs(args, args.offline))
     if args.ttft:
-        first_tokens(args, load_prompts(args.dataset, args.prompt_column, args.ttft))
+        first_tokens(args, ours, load_prompts(args.dataset, args.prompt_column, args.ttft))
 
 
 if __name__ == "__main__":

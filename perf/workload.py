@@ -5,12 +5,21 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from dataset import LengthBudget, build_samples, load_tokenizer, read_rows, resolve_dataset
+from dataset import LengthBudget, Row, build_samples, load_tokenizer, read_rows, resolve_dataset
 from loadgen_harness.benchmarks import DEFAULT_BENCHMARK, load_benchmark
 from mtp_engine import Engine, EngineConfig, SamplingParams
 
 BENCHMARK = load_benchmark(DEFAULT_BENCHMARK)
 GREEDY = SamplingParams(max_new_tokens=BENCHMARK.max_new_tokens)
+_SPEC_BENCH = {
+    "translation": "Translation",
+    "summarization": "Summarization",
+    "qa": "Question answering",
+    "math_reasoning": "Mathematical reasoning",
+    "rag": "Retrieval-augmented generation",
+}
+"""Its tasks by category. Every other category is one of MT-Bench's."""
+_SPEC_BENCH_TOKENS = 4096  # enough for its longest prompts
 
 
 class WorkItem(NamedTuple):
@@ -56,9 +65,25 @@ class SingleStream:
 
 def load_prompts(dataset: str, column: str | None, count: int) -> list[list[int]]:
     """Load prompts at even steps through the file, which may be sorted by subject."""
-    rows = read_rows(resolve_dataset(dataset), prompt_column=column)
+    return _tokenize(read_rows(resolve_dataset(dataset), prompt_column=column), count)
+
+
+def load_tasks(
+    dataset: str, column: str | None, count: int, by_task: bool
+) -> dict[str, list[list[int]]]:
+    """Load `count` prompts of the whole file, or of each task of Spec-Bench's question.jsonl."""
+    if not by_task:
+        return {dataset: load_prompts(dataset, column, count)}
+    file = resolve_dataset(dataset)
+    tasks: dict[str, list[Row]] = {}
+    for row in read_rows(file, prompt_column=column, reference_column="category"):
+        tasks.setdefault(_SPEC_BENCH.get(str(row.reference), "MT-Bench"), []).append(row)
+    return {name: _tokenize(rows, count, _SPEC_BENCH_TOKENS) for name, rows in tasks.items()}
+
+
+def _tokenize(rows: Sequence[Row], count: int, most_tokens: int = 0) -> list[list[int]]:
     rows = rows[:: max(len(rows) // count, 1)][:count]
-    budget = LengthBudget(BENCHMARK.max_input_tokens, BENCHMARK.max_new_tokens)
+    budget = LengthBudget(most_tokens or BENCHMARK.max_input_tokens, BENCHMARK.max_new_tokens)
     samples = build_samples(rows, load_tokenizer(BENCHMARK.model), budget).samples
     return [list(sample.input_ids) for sample in samples]
 

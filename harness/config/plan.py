@@ -165,12 +165,15 @@ def _with_template_kwargs_of_the_body(spec: RunSpec) -> RunSpec:
 
 
 def _speculating_by_the_rules(plan: RunPlan) -> RunPlan:
-    """Turn the local engine's default of speculating off where the benchmark forbids it."""
-    spec = plan.spec
+    """Turn the local engine's default of a tree into what the benchmark allows: a chain or none."""
+    spec, benchmark = plan.spec, plan.benchmark
+    if plan.serving.backend != "local" or spec.draft_tree:
+        return plan
     is_asked_for = spec.speculative_steps is not None or spec.draft_head or spec.prompt_lookup
-    is_ruled_out = plan.benchmark.restricts_speculation and not plan.rules.speculation
-    if plan.serving.backend == "local" and is_ruled_out and not is_asked_for:
+    if benchmark.restricts_speculation and not plan.rules.speculation and not is_asked_for:
         return plan.with_spec(speculative_steps=0)
+    if (benchmark.official or benchmark.restricts_speculation) and spec.speculative_steps is None:
+        return plan.with_spec(draft_tree=0)
     return plan
 
 

@@ -76,7 +76,9 @@ REPLIES, SPEED, SUBMISSION = "resume.json", "peak.json and sweep.json", "submit.
 search or a sweep must be as fast too. A submission decides before its backend has started."""
 _ABSENT = object()
 _SERVERS = "servers' settings"
-_LATER_ENGINE_OPTIONS = {"revision", "draft_layers", "draft_vocab_size", "prefix_cache"}
+_LATER_ENGINE_OPTIONS = frozenset(
+    ("revision", "draft_layers", "draft_vocab_size", "prefix_cache", "draft_tree")
+)
 """What `serve` did not report in the first release. A fingerprint without them still matches."""
 _BENCH = "workload, load and limits"
 
@@ -151,7 +153,7 @@ _FIELDS = (
     ),
     _Field("--launch", _PLANNED, lambda plan, *_: _digest(plan.spec.launch)),
     _Field("--extra-body", _PLANNED, lambda plan, *_: _digest(plan.spec.extra_body)),
-    _Field("engine flags", _PLANNED, lambda plan, *_: plan.spec.engine_options()),
+    _Field("engine flags", _PLANNED, lambda plan, *_: _engine_flags(plan)),
     _Field("processor", _PLANNED, lambda plan, *_: _processor(plan)),
     _Field("load", _PLANNED, lambda plan, *_: _if_timed(plan, plan.load)),
     _Field(
@@ -238,6 +240,12 @@ def _digest(value: object) -> str:
 def _lasting(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out a server's address, which may change, and a cache size that follows free memory."""
     return {key: value for key, value in settings.items() if key not in ("url", "cache_tokens")}
+
+
+def _engine_flags(plan: RunPlan) -> dict[str, Any]:
+    """Leave out a `draft_tree` of 0, which the rules set and the first release implied."""
+    options = plan.spec.engine_options()
+    return {name: value for name, value in options.items() if (name, value) != ("draft_tree", 0)}
 
 
 def _data(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from harness.results.metrics import Limits, goodput
 from harness.results.summary import format_ms
 from harness.search.bisection import NextProbe, Search, bracket
 from harness.search.capacity import CapacityEstimator, estimate_peak
-from harness.search.series import Series, open_series
+from harness.search.series import Series, open_series, with_earlier_drafts
 from harness.search.stop_condition import ProbeStop, margin_warnings, short_length
 from harness.tasks import in_thread, run_interruptibly
 from loadgen_harness.console import counted, say, warn
@@ -47,6 +47,7 @@ def find_peak(spec: PeakSpec, make_backend: BackendMaker) -> tuple[bool, Path]:
         plan = replace(
             plan.with_spec(min_queries=least), load=replace(plan.load, min_queries=least)
         )
+    plan = with_earlier_drafts(Peak, spec, plan)
     series = run_interruptibly(_find_peak(spec, plan, make_backend(plan)))
     return series.record.status == "valid", series.folder
 

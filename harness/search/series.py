@@ -68,6 +68,17 @@ class Series(Generic[R]):
             write_json(self.record, self.folder / self.record.FILE)
 
 
+def with_earlier_drafts(kind: type[R], spec: PeakSpec | SweepSpec, plan: RunPlan) -> RunPlan:
+    """Resume with a chain of drafts a series that began before the engine's default was a tree."""
+    folder = spec.output_dir
+    if not (spec.resume and folder and plan.serving.backend == "local") or plan.spec.draft_tree:
+        return plan
+    is_saved = (folder / kind.FILE).is_file() and (folder / kind.FILE).stat().st_size
+    if is_saved and "backend's draft_tree" not in read_series(folder).work:
+        return plan.with_spec(draft_tree=0)
+    return plan
+
+
 @asynccontextmanager
 async def open_series(
     kind: type[R],

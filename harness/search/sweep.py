@@ -11,7 +11,7 @@ from harness.config.plan import announce
 from harness.execution.bench import execute_bench
 from harness.execution.bench_run import BenchRun
 from harness.execution.telemetry import check_telemetry
-from harness.search.series import Series, Started, open_series
+from harness.search.series import Series, Started, open_series, with_earlier_drafts
 from harness.tasks import run_interruptibly
 from loadgen_harness.console import say
 from loadgen_harness.errors import SetupError
@@ -30,6 +30,7 @@ _MIXED = Finding(
 def sweep(spec: SweepSpec, make_backend: BackendMaker) -> tuple[bool, Path]:
     """Return whether every level is valid, and the sweep's folder."""
     plan = resolve_sweep(spec)
+    plan = replace(plan, run=with_earlier_drafts(Sweep, spec, plan.run))
     announce([plan.run])
     series = run_interruptibly(run_sweep(spec, plan, make_backend(plan.run)))
     return series.record.status == "valid", series.folder

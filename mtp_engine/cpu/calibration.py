@@ -35,7 +35,7 @@ def calibrate(
     spans = [Span(tokens, 0, range(_CAPACITY.pages), 0)]
     batch.load(spans)
     residual, layers = embedding.rows(batch.tokens), []
-    with closing(Team(threads, scratch_floats(config, _TOKENS))) as team:
+    with closing(Team(threads, scratch_floats(config))) as team:
         for index in range(config.layers):
             space = Workspace(config, _CAPACITY, batch)  # frees the previous layer's weights
             space.residual[:] = residual

@@ -81,6 +81,14 @@ class CpuHead:
         self._state[: len(states)] = states
         return self._likeliest(self._run(self._chain, spans))
 
+    def guesses(self, output: int, temperature: float, least: float) -> dict[int, float]:
+        logits = self.logits[output]
+        weights = np.exp((logits - logits.max()) * np.float32(1 / temperature))
+        total = weights.sum()
+        likely = np.flatnonzero(weights >= least * total)
+        tokens = likely if self._vocabulary is None else self._vocabulary[likely]
+        return dict(zip(tokens.tolist(), (weights[likely] / total).tolist(), strict=True))
+
     def _run(self, program: Program, spans: Sequence[Span]) -> int:
         rows, outputs = self._batch.load(spans)
         self._embedded[:rows] = self._embedding.rows(self._batch.tokens[:rows])

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from mtp_engine.checkpoint import Tensors
 from mtp_engine.cpu.buffers import activations, round_up, zeros
 from mtp_engine.cpu.delta import DeltaNet, DeltaSpace, state_sizes
-from mtp_engine.cpu.kernels.attention import ATTENTION, PAGE_SIZE
-from mtp_engine.cpu.kernels.dispatch import OP_ATTENTION, OP_CACHE_WRITE
+from mtp_engine.cpu.kernels.attention import ATTENTION, PAGE_SIZE, SCORES, SEGMENT, SPLIT_ROWS
+from mtp_engine.cpu.kernels.dispatch import OP_ATTENTION, OP_CACHE_MOVE, OP_CACHE_WRITE
 from mtp_engine.cpu.kernels.linear import ADD, SWIGLU
 from mtp_engine.cpu.kernels.tile import PANEL, TILE_ROWS
 from mtp_engine.cpu.program import Program
@@ -30,8 +30,8 @@ class CpuBatch:
     def __init__(self, capacity: Capacity) -> None:
         self._counts = np.zeros(3, np.int64)
         self.rows, self.output_count, self.block_count = self._counts.reshape(3, 1)
-        self._by_row = np.zeros((3, capacity.rows), np.int64)
-        self.tokens, self.positions, self.table_starts = self._by_row
+        self._by_row = np.zeros((5, capacity.rows), np.int64)
+        self.tokens, self.positions, self.slots, self.masks, self.table_starts = self._by_row
         self.output_rows = np.zeros(capacity.outputs, np.int64)
         self.block_starts = np.zeros(capacity.rows + 1, np.int64)
         width = -(-capacity.context_length // PAGE_SIZE)  # a shared page is in several tables
@@ -41,7 +41,8 @@ class CpuBatch:
     def load(self, spans: Sequence[Span]) -> tuple[int, int]:
         """Fill the arrays. Return the number of rows, and of rows whose logits are wanted."""
         tokens: list[int] = []
-        positions: list[int] = []
+        slots: list[int] = []
+        masks: list[int] = []
         table_starts: list[int] = []
         tables: list[int] = []
         block_starts: list[int] = []
@@ -52,18 +53,25 @@ class CpuBatch:
             if end > min(len(span.pages) * PAGE_SIZE, self._context_length):
                 raise IndexError(f"position {end - 1} has no cache slot")  # kernels do not check
             tokens += span.tokens
-            positions += range(span.start, end)
+            slots += range(span.start, end)
+            masks += span.masks or [0] * count
             table_starts += [len(tables)] * count
             tables += span.pages
             block_starts += range(first, first + count, BLOCK_TOKENS)
             output_rows += range(first + count - span.outputs, first + count)
         rows = len(tokens)
         self._counts[:] = rows, len(output_rows), len(block_starts)
-        self._by_row[:, :rows] = tokens, positions, table_starts
+        positions = [slot - mask.bit_count() for slot, mask in zip(slots, masks, strict=True)]
+        self._by_row[:, :rows] = tokens, positions, slots, masks, table_starts
         self.tables[: len(tables)] = tables
         self.block_starts[: len(block_starts) + 1] = [*block_starts, rows]
         self.output_rows[: len(output_rows)] = output_rows
         return rows, len(output_rows)
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Name the rows of the last pass whose cache entries are to move."""
+        self.rows[0] = len(rows)
+        self.block_starts[: len(rows)] = rows
 
 
 def page_floats(config: ModelConfig) -> int:
@@ -71,9 +79,13 @@ def page_floats(config: ModelConfig) -> int:
     return PAGE_SIZE * (config.head_dim + round_up(config.head_dim, PANEL))
 
 
-def scratch_floats(config: ModelConfig, context_length: int) -> int:
-    """Size a thread's scratch: a block's values, scores and totals, a tile of sums, or a state."""
-    per_head = round_up(config.head_dim, PANEL) + context_length + 2 * PAGE_SIZE + 1
+def _partial_floats(config: ModelConfig) -> int:
+    return round_up(config.head_dim, PANEL) + PANEL
+
+
+def scratch_floats(config: ModelConfig) -> int:
+    """Size a thread's scratch: a block's partial results and scores, a tile of sums, or a state."""
+    per_head = 2 * _partial_floats(config) + SCORES
     state = sum(state_sizes(config.delta, 0).values()) if config.delta else 0
     return max(BLOCK_TOKENS * config.group * per_head, TILE_ROWS * PANEL, state)
 
@@ -104,6 +116,11 @@ class Workspace:
         self.qkv = activations(rows, projected * config.head_dim)
         self.queries = zeros((config.kv_heads, rows * config.group, config.head_dim))
         self.attended = activations(rows, heads * config.head_dim)
+        segments = -(-capacity.context_length // SEGMENT)
+        self.partials = zeros((segments, SPLIT_ROWS * heads, _partial_floats(config)))
+        self.arrivals = np.zeros(SPLIT_ROWS * config.kv_heads, np.int64)
+        self.moves = Program()
+        """Moves the entries of the batch's selected rows, in every layer's cache."""
         self.gated = activations(rows, config.intermediate_size)
         self.rotations = rotations(config.rope, capacity.context_length)
         self.delta = DeltaSpace(config.delta, capacity) if config.delta else None
@@ -130,6 +147,8 @@ class _Attention:
         self._fields: dict[str, NDArray[Any] | float | None] = {
             "rows": batch.rows,
             "positions": batch.positions,
+            "slots": batch.slots,
+            "masks": batch.masks,
             "table_starts": batch.table_starts,
             "tables": batch.tables,
             "block_count": batch.block_count,
@@ -140,7 +159,8 @@ class _Attention:
             "out": space.attended,
             "keys": keys,
             "values": values,
-            "zeros": np.zeros(PANEL, np.float32),
+            "partials": space.partials,
+            "arrivals": space.arrivals,
             "rotations": space.rotations,
             "q_norm": head_norm("q_norm"),
             "k_norm": head_norm("k_norm"),
@@ -153,6 +173,7 @@ class _Attention:
             "eps": config.norm_eps,
             "scale": config.head_dim**-0.5,
         }
+        space.moves.append(ATTENTION, kind=OP_CACHE_MOVE, **self._fields)
 
     def projections(self) -> tuple[tuple[NDArray[Any], Floats], tuple[NDArray[Any], Floats]]:
         """Read the weight and bias of the input projection, and of the output projection."""

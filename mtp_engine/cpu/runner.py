@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mtp_engine import host, worker
+from mtp_engine import host, speculation, tree, worker
 from mtp_engine.checkpoint import Tensors
+from mtp_engine.costs import measure_costs
 from mtp_engine.cpu.buffers import activations
 from mtp_engine.cpu.calibration import calibrate
 from mtp_engine.cpu.delta import state_sizes
@@ -30,7 +31,7 @@ from mtp_engine.model_config import (
     read_tables,
     text_tensors,
 )
-from mtp_engine.runner import MOST_RESIDENT_BYTES, Capacity, ForwardOutput, Span, Traits
+from mtp_engine.runner import MOST_RESIDENT_BYTES, Capacity, ForwardOutput, PassCosts, Span, Traits
 from mtp_engine.types import EngineConfig, Floats
 from mtp_engine.work import Launched, Work, Worker
 
@@ -48,6 +49,7 @@ def faster_modes(features: Set[str]) -> str:
 
 class CpuRunner:
     cheap_rows = 2 * TILE_ROWS
+    costs: PassCosts | None = None
 
     def __init__(
         self,
@@ -98,14 +100,17 @@ class CpuRunner:
             on_disk.write(space.pack.packed)
 
         shapes = [config, head.config] if head else [config]
-        scratch = max(scratch_floats(shape, capacity.context_length) for shape in shapes)
+        scratch = max(map(scratch_floats, shapes))
         self._team = Team(threads, scratch)
         self.head = CpuHead(head, space, self._embedding, lm_head, self._team) if head else None
 
-    def launch(self, plan: list[Work], look_up: bool) -> Launched:
+    def launch(self, plan: list[Work], look_up: bool, depth: int) -> Launched:
         if delta := self._space.delta:
             delta.seq_slots = {work.pages[0]: work.track.seq_slot for work in plan}
-        return worker.launch(self, plan, look_up)
+        if self.costs is None:
+            return worker.launch(self, plan, partial(speculation.propose, look_up=look_up))
+        propose = partial(tree.propose, look_up=look_up, most_depth=depth, costs=self.costs)
+        return worker.launch(self, plan, propose)
 
     def forward(self, spans: Sequence[Span]) -> ForwardOutput[Floats]:
         rows, outputs = self._batch.load(spans)
@@ -114,6 +119,10 @@ class CpuRunner:
         self._space.residual[:rows] = self._embedding.rows(self._batch.tokens[:rows])
         self._team.run(self._program)
         return ForwardOutput(self._logits[:outputs], self._hidden[:rows], self._features[:rows])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._batch.select(rows)
+        self._team.run(self._space.moves)
 
     def make_resident(self, pages: int) -> None:
         caches = self._space.caches
@@ -178,8 +187,11 @@ class CpuLoader:
         floats = sum(state_sizes(shape, drafts).values())
         return len(shape.layers) * shape.key_heads * floats * FLOAT
 
-    def start(self, capacity: Capacity, look_up: bool) -> tuple[CpuRunner, Worker]:
+    def start(self, capacity: Capacity, config: EngineConfig) -> tuple[CpuRunner, Worker]:
         runner = CpuRunner(
             self._model, self._tensors, self._head, capacity, self._threads, self._storage
         )
-        return runner, partial(runner.launch, look_up=look_up)
+        if config.draft_tree:
+            runner.costs = measure_costs(runner)
+        depth = config.speculative_steps or capacity.drafts
+        return runner, partial(runner.launch, look_up=bool(config.prompt_lookup), depth=depth)

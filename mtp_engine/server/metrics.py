@@ -73,7 +73,7 @@ class PrometheusMetrics:
             self._latency.observe(age_s)
         if self._drafted_at:
             self._steps.inc(end.decode_steps)
-            self._drafted.inc(sum(end.drafted))
+            self._drafted.inc(end.drafted_tokens)
             self._accepted.inc(sum(end.accepted))
             for position, drafted in enumerate(end.drafted):
                 self._drafted_at[position].inc(drafted)

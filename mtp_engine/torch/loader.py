@@ -69,7 +69,8 @@ class TorchLoader:
     def state_bytes(self, drafts: int) -> int:
         return self._runner.recurrent.state_bytes(drafts)
 
-    def start(self, capacity: Capacity, look_up: bool) -> tuple[TorchRunner, DeviceWorker]:
+    def start(self, capacity: Capacity, config: EngineConfig) -> tuple[TorchRunner, DeviceWorker]:
+        look_up = bool(config.prompt_lookup)
         with within_memory():
             self._runner.allocate(capacity)
             return self._runner, DeviceWorker(self._runner, capacity.seq_slots, look_up)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtp_engine.runner import MOST_RESIDENT_BYTES, Capacity, ForwardOutput
+from mtp_engine.runner import MOST_RESIDENT_BYTES, Capacity, ForwardOutput, PassCosts
 from mtp_engine.torch.architecture import decoder_layers
 from mtp_engine.torch.attention import PagedCache
 from mtp_engine.torch.delta import RecurrentState
@@ -24,6 +24,7 @@ class TorchRunner:
     ) -> None:
         self.device, self._model = device, model.to(device.name)
         self.head = head.to(device.name) if head else None
+        self.costs: PassCosts | None = None
         self.cheap_rows = 4 if device.name == "cpu" else 256
         self._cache, self._taps = PagedCache(device), taps
         self._caches = [self._cache, head.cache] if head else [self._cache]

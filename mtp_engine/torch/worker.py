@@ -171,7 +171,7 @@ def outcomes(plan: Sequence[Work], arrays: Arrays) -> Iterator[tuple[int, StepOu
         count = work.track.sampler.params.logprobs
         logprobs = [] if count is None else [_logprobs(arrays, row, count) for row in rows]
         own = tokens[rows.start : rows.stop]
-        yield work.request_id, StepOutput(own, drafted[index], hidden, logprobs)
+        yield work.request_id, StepOutput(own, drafted[index], hidden, logprobs, drafted[index])
         output += 1 + work.drafts
         state += states
 

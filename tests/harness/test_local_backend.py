@@ -81,6 +81,11 @@ def test_speculation_is_reported_and_changes_no_reply(command, tmp_path):
     }
     assert {f["code"] for f in drafted.result["findings"] if f["text"] in added} == {"speculation"}
 
+    tree = run("tree", "--draft-tree", "6")
+    assert [row["text"] for row in tree.rows] == [row["text"] for row in plain.rows]
+    assert tree.result["settings"]["backend"]["draft_tree"] == 6
+    assert "the drafts form a tree of up to 6 tokens (--draft-tree)" in tree.result["deviations"]
+
 
 @pytest.fixture
 def under_way(launch):

@@ -274,15 +274,17 @@ def test_departures_from_the_rounds_rules(official, name, flags, options, expect
 @pytest.mark.parametrize(
     ("flags", "steps"),
     [
-        ("", 0),
-        ("--speculative-steps 2", 2),
-        ("--scenario Interactive --target-qps 1", None),
-        ("--url http://127.0.0.1:1", None),
+        ("", (0, None)),
+        ("--speculative-steps 2", (2, None)),
+        ("--prompt-lookup", (None, 0)),
+        ("--draft-tree 8", (None, 8)),
+        ("--scenario Interactive --target-qps 1", (None, 0)),
+        ("--url http://127.0.0.1:1", (None, None)),
     ],
 )
 def test_the_engine_speculates_by_the_rules_unless_told(command, monkeypatch, flags, steps):
     def stop(plan):
-        raise SetupError(f"{plan.spec.speculative_steps} steps")
+        raise SetupError(f"{plan.spec.speculative_steps, plan.spec.draft_tree} steps")
 
     monkeypatch.setattr(commands, "make_backend", stop)
     save("rows.pkl", FILES["deepseek-r1"])

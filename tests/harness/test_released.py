@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.cli import commands
 from harness.cli.parser import build_parser
 from harness.results.system import describe_system
+from loadgen_harness.errors import SetupError
 from tests.harness.conftest import write_tokenizer
 
 STORED = Path(__file__).with_name("old_runs") / "6bc14c2"
@@ -89,6 +91,18 @@ def test_an_interrupted_sweep_resumes(again):
     assert (outcome.status, second["folder"]) == (0, "concurrency-2-attempt-2")
     assert keeps(first, earlier["points"][0])
     assert read("sweep/sweep.json")["deviations"] == []
+
+
+@pytest.mark.parametrize(
+    "words", ["sweep --concurrency 1,2 --output-dir sweep", "find-peak --output-dir peak"]
+)
+def test_the_local_engine_resumes_a_series_with_a_chain(again, command, monkeypatch, words):
+    def stop(plan):
+        raise SetupError(f"a tree of {plan.spec.draft_tree}")
+
+    monkeypatch.setattr(commands, "make_backend", stop)
+    assert "a tree of 0" in command(*words.split(), "--resume").err
+    assert "a tree of None" in command(*words.split()).err
 
 
 def test_an_interrupted_peak_search_resumes(again):

@@ -256,7 +256,7 @@ def test_a_head_with_a_tensor_that_would_go_unused_is_refused(name, eagle3, tmp_
     folder, _, tensors, config = eagle3
     harmless = {"t2d": torch.ones(tiny.VOCAB, dtype=torch.bool)}
     tiny.save_head(tmp_path, tensors | harmless, config)
-    assert open_engine(folder, draft_head=str(tmp_path)).speculative_steps == 3
+    assert open_engine(folder, draft_head=str(tmp_path), draft_tree=0).speculative_steps == 3
     tiny.save_head(tmp_path, tensors | harmless | {name: torch.ones(10)}, config)
     with pytest.raises(ModelError, match=f"has the tensor {name}, which the engine would not use"):
         open_engine(folder, draft_head=str(tmp_path))

@@ -7,6 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from mtp_engine import Engine, EngineConfig, SamplingParams
+from mtp_engine.cpu.runner import CpuRunner
 from mtp_engine.kv_cache import PagePool
 from tests.mtp_engine import tiny
 
@@ -48,9 +49,9 @@ def alone(tiny_folder):
         yield lambda prompt, params: engine.generate([prompt], params)[0]
 
 
-schedules = given(
-    requests=st.lists(requests, min_size=1, max_size=8),
-    options=st.fixed_dictionaries(
+SCHEDULES = {
+    "requests": st.lists(requests, min_size=1, max_size=8),
+    "options": st.fixed_dictionaries(
         {
             "max_batch_size": st.integers(1, 6),
             "prefill_chunk": st.integers(3, 50),
@@ -59,8 +60,8 @@ schedules = given(
             "prefix_cache": st.booleans(),
         }
     ),
-    mistakes=st.integers(2, 9),
-)
+    "mistakes": st.integers(2, 9),
+}
 
 
 def test_any_schedule_gives_each_request_its_own_reply_and_leaks_no_page(
@@ -69,11 +70,30 @@ def test_any_schedule_gives_each_request_its_own_reply_and_leaks_no_page(
     examples, phases = 150 if runner == "cpu" else 15, [Phase.generate]  # shrinking takes minutes
 
     @settings(max_examples=examples, phases=phases, deadline=None, derandomize=True)
-    @schedules
+    @given(**SCHEDULES)
     def check(requests, options, mistakes):
-        check_schedule(tiny_folder, alone, requests, tiny.RUNNERS[runner] | options, mistakes)
+        chain = tiny.RUNNERS[runner] | options | {"draft_tree": 0}
+        check_schedule(tiny_folder, alone, requests, chain, mistakes)
 
     check()
+
+
+def test_trees_change_no_reply_under_any_schedule(tiny_folder, alone, monkeypatch):
+    tiny.fix_costs(monkeypatch)
+    keep, moved = CpuRunner.keep, []
+    monkeypatch.setattr(
+        CpuRunner, "keep", lambda self, rows: moved.extend(rows) or keep(self, rows)
+    )
+
+    @settings(max_examples=40, phases=[Phase.generate], deadline=None, derandomize=True)
+    @given(nodes=st.sampled_from([2, 5, 16, 64]), look_up=st.booleans(), **SCHEDULES)
+    def check(nodes, look_up, requests, options, mistakes):
+        tree = {"runner": "cpu", "draft_tree": nodes, "prompt_lookup": look_up}
+        options = options | tree | {"speculative_steps": options["speculative_steps"] or None}
+        check_schedule(tiny_folder, alone, requests, options, mistakes)
+
+    check()
+    assert len(moved) > 200, "too few side branches were accepted"
 
 
 def check_schedule(tiny_folder, alone, requests, options, mistakes):

@@ -58,6 +58,12 @@ def test_logits_and_drafts_match_transformers(name, runner, tmp_path, open_engin
     check_draft_logits(open_engine, tmp_path, mtp_oracle(model, head))
 
 
+def test_a_tree_gives_way_to_a_chain_with_a_warning(qwen):
+    with Engine(str(qwen[0]), EngineConfig(runner="cpu", draft_tree=8)) as engine:
+        assert (engine.config.draft_tree, engine.speculative_steps, engine.deviations) == (0, 3, [])
+        assert "the drafts form a chain" in engine.warnings[0]
+
+
 def test_the_text_model_saved_alone_runs(tmp_path, open_engine):
     model, tokens = tiny.save_model(tmp_path, "qwen3_5_text", **tiny.QWEN), tiny.prompt(20)
     ours = logits_in_chunks(open_engine(tmp_path), tokens, [20])

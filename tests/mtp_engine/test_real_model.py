@@ -87,8 +87,11 @@ def tails(prompts):
     return short, generate(short, 12, threads=None)[0]
 
 
-def test_the_shipped_head_and_prompt_lookup_are_the_default_and_earn_their_keep(prompts, replies):
+def test_the_shipped_head_and_prompt_lookup_are_the_default_and_earn_their_keep(
+    prompts, replies, monkeypatch
+):
     """A head that is loaded wrongly gives about 1 token per step."""
+    tiny.fix_costs(monkeypatch, row=0.05, head=0.04)
 
     def tokens_per_step(**options):
         tokens, ends, _ = generate(prompts[:8], speculative_steps=None, max_batch_size=1, **options)

@@ -121,10 +121,11 @@ def test_penalties_follow_their_definitions_with_any_drafts_and_delay(tiny_engin
 def second_chance(track, drafts, logits):
     """A wrong rule: after a rejection, draw again from the whole distribution."""
     index, tokens = len(track.tokens) - track.prompt_length, []
-    for row, draft in enumerate([*drafts, None]):
+    for row, draft in enumerate([*drafts.tokens, None]):
         token = track.sampler.choose(logits[row], index + row)
         if token != draft:
-            return [*tokens, track.sampler.choose(logits[row], 1000 + index + row)]
+            again = track.sampler.choose(logits[row], 1000 + index + row)
+            return [*tokens, again], list(range(row + 1))
         tokens.append(token)
 
 

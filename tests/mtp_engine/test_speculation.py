@@ -38,8 +38,10 @@ def test_acceptance_is_counted_by_position(tiny_engine, text):
     assert (end.decode_steps, end.drafted, end.accepted) == (4, [4, 3, 3], [3, 1, 1])
 
 
-def test_by_default_a_large_batch_does_not_draft_and_a_lone_request_does(tiny_engine, text):
-    engine = tiny_engine(speculative_steps=None, prefill_chunk=1000)
+def test_with_the_default_chain_a_large_batch_does_not_draft_and_a_lone_request_does(
+    tiny_engine, text
+):
+    engine = tiny_engine(speculative_steps=None, draft_tree=0, prefill_chunk=1000)
     tiny.script(engine, [text])
     assert all(end.drafted == [] for end in run(engine, copies=40))
     assert run(engine)[0].drafted == [5, 5, 5]

@@ -9,7 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
+from mtp_engine.runner import PassCosts
+
 DEVICE = os.environ.get("MTP_ENGINE_TEST_DEVICE", "cpu")
+
 RUNNERS = {
     "cpu": {"runner": "cpu"},
     "torch": {
@@ -196,15 +199,30 @@ class ScriptedHead:
     def chain(self, spans, states):
         return self._script(spans), self.head.chain(spans, states)[1]
 
+    def guesses(self, output, temperature, least):
+        """Where `wrong` says so, the known token is only the second guess."""
+        first = self._drafts[output]
+        return {(first + 1) % VOCAB: 0.15, (first - 1) % VOCAB: 0.35, first: 0.5}
+
     def _script(self, spans):
-        ends = [(span.start + len(span.tokens), span.tokens[-1]) for span in spans]
-        return [scripted_draft(self.texts, self.wrong, *end) for end in ends]
+        self._drafts = []
+        for tokens, start, _, outputs, masks in spans:
+            for row in range(len(tokens) - outputs, len(tokens)):
+                position = start + row + 1 - (masks[row].bit_count() if masks else 0)
+                self._drafts.append(scripted_draft(self.texts, self.wrong, position, tokens[row]))
+        return self._drafts
 
 
 def scripted_draft(texts, wrong, position, token):
     matching = (text for text in texts if text[position : position + 1] == [token])
     known = next(matching, [])[position + 1 : position + 2] or [0]
     return (known[0] + wrong(position + 1)) % VOCAB
+
+
+def fix_costs(monkeypatch, row=0.01, head=0.001):
+    """Make the shapes of trees independent of this machine's speed."""
+    costs = PassCosts([1, 101], [1, 1 + 100 * row], head)
+    monkeypatch.setattr("mtp_engine.cpu.runner.measure_costs", lambda runner: costs)
 
 
 def script(engine, texts, wrong=lambda position: False):

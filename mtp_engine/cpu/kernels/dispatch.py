@@ -16,6 +16,7 @@ from mtp_engine.cpu.kernels.attention import (
     ATTENTION,
     count_attention,
     run_attention,
+    run_cache_move,
     run_cache_write,
 )
 from mtp_engine.cpu.kernels.delta import DELTA, count_delta, run_delta
@@ -34,7 +35,7 @@ from mtp_engine.cpu.kernels.memory import (
 from mtp_engine.cpu.kernels.rowwise import ROWWISE, count_rows, run_rowwise
 from mtp_engine.cpu.kernels.simd import LANES
 
-OP_LINEAR, OP_ROWWISE, OP_CACHE_WRITE, OP_ATTENTION, OP_DELTA = range(5)
+OP_LINEAR, OP_ROWWISE, OP_CACHE_WRITE, OP_ATTENTION, OP_DELTA, OP_CACHE_MOVE = range(6)
 OP_BYTES = 256
 BOARD_BYTES = 256
 _UNCLAIMED, _OP, _TASKS, _FINISHED = 0, 8, 16, 128
@@ -62,7 +63,9 @@ def _count_tasks(op: int, threads: int) -> int:
     if kind == OP_LINEAR:
         return count_linear(record(op, LINEAR), threads)
     if kind == OP_ATTENTION:
-        return count_attention(record(op, ATTENTION))
+        return count_attention(record(op, ATTENTION), threads)
+    if kind == OP_CACHE_MOVE:
+        return 1
     if kind == OP_DELTA:
         return count_delta(record(op, DELTA))
     return count_rows(record(op, ROWWISE))
@@ -77,10 +80,12 @@ def _run_task(op: int, task: int, tasks: int, scratch: int) -> None:
         run_rowwise(record(op, ROWWISE), task)
     elif kind == OP_CACHE_WRITE:
         run_cache_write(record(op, ATTENTION), task, scratch)
+    elif kind == OP_CACHE_MOVE:
+        run_cache_move(record(op, ATTENTION))
     elif kind == OP_DELTA:
         run_delta(record(op, DELTA), task, scratch)
     else:
-        run_attention(record(op, ATTENTION), task, scratch)
+        run_attention(record(op, ATTENTION), task, tasks, scratch)
 
 
 @kernel

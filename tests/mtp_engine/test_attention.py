@@ -1,0 +1,79 @@
+"""The cpu runner's attention gives the same bits for any threads, chunks and shape of tree."""
+
+import random
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+
+from loadgen_harness.spec import MOST_DRAFT_NODES
+from mtp_engine.checkpoint import Tensors
+from mtp_engine.cpu.kernels.attention import PAGE_SIZE, SEGMENT
+from mtp_engine.cpu.runner import CpuRunner
+from mtp_engine.model_config import read_model_config
+from mtp_engine.runner import Capacity, Span
+from tests.mtp_engine import tiny
+
+CONTEXT = 5 * SEGMENT
+TEXT = tiny.prompt(CONTEXT)
+PAGES = random.Random(0).sample(range(CONTEXT // PAGE_SIZE), CONTEXT // PAGE_SIZE)
+
+
+@pytest.fixture(scope="module", params=[None, 5, SEGMENT + 20], ids="window={}".format)
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("attention")
+    shape = {"sliding_window": request.param, "max_position_embeddings": CONTEXT}
+    return folder, tiny.save_model(folder, "mistral", **shape)
+
+
+def open_runner(folder, threads):
+    sizes = {"context_length": CONTEXT, "rows": CONTEXT, "outputs": CONTEXT}
+    capacity = Capacity(pages=len(PAGES), page_size=PAGE_SIZE, **sizes)
+    config, tensors = read_model_config(folder), Tensors.open(folder)
+    return closing(CpuRunner(config, tensors, None, capacity, threads, None))
+
+
+def logits(runner, tokens, start, masks=()):
+    return runner.forward([Span(tokens, start, PAGES, len(tokens), masks)]).logits.copy()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_segments_give_transformers_logits_however_they_are_shared_out(saved, threads):
+    folder, model = saved
+    with open_runner(folder, 1) as runner:
+        whole = logits(runner, TEXT, 0)
+    with torch.no_grad():
+        np.testing.assert_allclose(whole, model(torch.tensor([TEXT])).logits[0], atol=2e-3)
+    draw, start = random.Random(threads), 0
+    with open_runner(folder, threads) as runner:
+        while start < CONTEXT:
+            end = start + draw.choice([1, 1, 3, 9, 32, 33])
+            np.testing.assert_array_equal(logits(runner, TEXT[start:end], start), whole[start:end])
+            start = end
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_node_of_a_tree_gets_the_logits_of_its_chain_and_can_be_kept(saved, threads):
+    draw = random.Random(threads)
+    with open_runner(saved[0], threads) as tree, open_runner(saved[0], 1) as chain:
+        for _ in range(25):
+            nodes = draw.choice([2, 7, 20, MOST_DRAFT_NODES])
+            start = draw.choice([PAGE_SIZE, SEGMENT, 3 * SEGMENT]) - draw.randint(0, min(nodes, 15))
+            paths = [[0]]
+            for node in range(1, nodes + 1):
+                paths.append([*draw.choice(paths[-draw.choice([1, 3, nodes]) :]), node])
+            tokens = [draw.randrange(tiny.VOCAB) for _ in paths]
+            masks = [
+                sum(1 << (node - 1 - other) for other in range(node) if other not in path)
+                for node, path in enumerate(paths)
+            ]
+            for runner in (tree, chain):
+                logits(runner, TEXT[:start], 0)
+            found = logits(tree, tokens, start, masks)
+            for path in [*paths, kept := draw.choice(paths)]:
+                expected = logits(chain, [tokens[node] for node in path], start)
+                np.testing.assert_array_equal(found[path], expected)
+            tree.keep(kept)
+            following = [logits(runner, [7], start + len(kept)) for runner in (tree, chain)]
+            np.testing.assert_array_equal(*following)
