@@ -3,6 +3,7 @@
 A start takes a minute or two, so each server starts once, by `--launch`, for all its tests.
 """
 
+import asyncio
 import os
 import shlex
 import socket
@@ -19,6 +20,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import loadgen_harness as lh
 from harness.cli import commands
+from harness.config.plan import resolve
+from harness.execution.session import open_session
+from loadgen_harness.spec import RunSpec
 from loadgen_harness.telemetry import read_telemetry
 from tests.harness.conftest import is_running
 from tests.real_servers.held_run import HELD
@@ -228,6 +232,19 @@ def test_bench_reports_the_hit_rate_of_the_servers_metrics(server, flags):
     last = {name: values[-1] for name, values in series.metrics.items()}
     assert (last["cached_tokens"], last["queried_tokens"]) == (cached, queried)
     assert {"running", "waiting", "kv_usage", "preemptions"} < last.keys()
+
+
+def test_logprobs_name_the_greedy_token(server):
+    if server.kind == "vllm":
+        pytest.skip("test_experiment.py asks vLLM")
+    plan = resolve(RunSpec(benchmark=str(BENCHMARK), url=(server.url,)))
+
+    async def ask():
+        async with open_session(plan, commands.make_backend(plan), Path()) as session:
+            top = await session.backend.top_logprobs(session.tokenizer.encode("salt and"))
+            return len(top), session.tokenizer.decode([max(top, key=top.get)])
+
+    assert asyncio.run(ask()) == (20, " the")  # The local engine's choice too.
 
 
 def test_launch_stops_the_server_and_its_children(server):
