@@ -115,5 +115,6 @@ class Poller:
                 seconds, nanoseconds = unpack(stamps[0][2])
                 receiver.receive(data, seconds + offset + nanoseconds * 1e-9)
             else:
+                self._reads.clear()  # A pause would add to this time, so the window has none.
                 receiver.receive(data, monotonic())
         self._polled_at = monotonic()

@@ -88,13 +88,15 @@ def test_a_late_read_has_the_time_of_its_arrival_unless_the_clock_was_set(
 
 @needs_linux
 @pytest.mark.parametrize(
-    ("streams", "reads", "pauses"), [(50, 5, True), (5, 50, False), (5, 5, False)]
+    ("streams", "reads", "has_stamps", "pauses"),
+    [(50, 5, True, True), (50, 5, False, False), (5, 50, True, False), (5, 5, True, False)],
 )
-def test_reads_pause_only_when_they_are_many_and_no_stream_is_fast(
-    monkeypatch, streams, reads, pauses
+def test_reads_pause_only_when_they_are_many_and_stamped_and_no_stream_is_fast(
+    monkeypatch, streams, reads, has_stamps, pauses
 ):
     now = [0.0]
     monkeypatch.setattr(poller, "monotonic", lambda: now[0])
+    monkeypatch.setattr(poller, "_CLOCK_JITTER_S", float("inf") if has_stamps else 0)
 
     async def test(reader, send, times):
         for number in range(1, reads + 1):
