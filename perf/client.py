@@ -3,16 +3,22 @@
 Each in turn keeps the same number of chat streams open against a fresh paced server, and counts
 TTFT from its own send. The error is against the times in the server's log, with requests matched
 in the order that they were sent. A peer's path is that of a virtual environment which has it.
+
+The server has one core. Where that is nearly full, the tokens/s are its limit and not the client's.
 """
 
 import argparse
 import json
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import hf_hub_download
 
 from harness.results.metrics import latency_stats
 from loadgen_harness.arguments import path
@@ -36,6 +42,18 @@ Ttfts = list[tuple[float, float]]
 """Each request's start, by any clock, and its TTFT in seconds."""
 Contestant = tuple[list[str], Callable[[], Ttfts]]
 """A command, and how to read its TTFTs once it has run."""
+
+
+@dataclass(frozen=True)
+class Row:
+    tokens_per_s: float
+    cpu_us: float
+    is_within: bool
+
+
+def _tokenizer_folder() -> Path:
+    """Return the copy that our own run has cached, so that no peer asks the hub."""
+    return Path(hf_hub_download(TOKENIZER, "tokenizer.json", local_files_only=True)).parent
 
 
 def ours(args: argparse.Namespace, server: PacedProcess, folder: Path) -> Contestant:
@@ -144,7 +162,7 @@ def _serving_benchmark(
 ) -> Contestant:
     """Add the flags that vLLM's and SGLang's benchmarks share."""
     flags = (
-        f"--base-url {server.url} --model {TOKENIZER} --random-input-len {PROMPT_TOKENS} "
+        f"--base-url {server.url} --model {MODEL} --random-input-len {PROMPT_TOKENS} "
         f"--random-output-len {args.tokens} --num-prompts {args.requests} "
         f"--max-concurrency {args.streams} --disable-tqdm"
     )
@@ -154,7 +172,7 @@ def _serving_benchmark(
         starts = saved.get("start_times") or range(len(saved["ttfts"]))
         return list(zip(starts, saved["ttfts"], strict=True))
 
-    return [*command, *flags.split()], ttfts
+    return [*command, *flags.split(), "--tokenizer", str(_tokenizer_folder())], ttfts
 
 
 PEERS = {
@@ -171,14 +189,16 @@ def _read_lines(file: Path) -> list[Any]:
     return list(map(json.loads, file.read_text().splitlines()))
 
 
-def measure(make: Callable[..., Contestant], args: argparse.Namespace) -> None:
+def measure(make: Callable[..., Contestant], args: argparse.Namespace) -> Row:
     """Run one client, and print its row."""
     with tempfile.TemporaryDirectory() as tmp:
         folder, log = Path(tmp), Path(tmp, "times.jsonl")
         pace = {"ttft_ms": TTFT_MS, "tpot_ms": args.tpot_ms, "tokens": args.tokens}
         with paced_server(times=log, **pace) as server:
             command, read_ttfts = make(args, server, folder)
+            idle_cpu_s = sum(server.process.cpu_times()[:2])
             cost = run_metered(command, [server], folder)
+            server_cpu_s = sum(server.process.cpu_times()[:2]) - idle_cpu_s
         ttfts = sorted(read_ttfts())
         # guidellm 0.8.1 can stop reading its own results just before the last one.
         if not args.requests - (make is guidellm) <= len(ttfts) <= args.requests:
@@ -193,14 +213,17 @@ def measure(make: Callable[..., Contestant], args: argparse.Namespace) -> None:
         tokens = args.requests * args.tokens
         took_s = max(row["chunks"][-1][0] for row in served) - served[0]["arrived_at"]
         is_within = error.p50 <= MOST_MEDIAN_ERROR_MS and error.p99 <= MOST_P99_ERROR_MS
+        row = Row(tokens / took_s, 1e6 * cost.cpu_s / tokens, is_within)
         print(
-            f"| {make.__name__} | {args.streams} | {tokens / took_s:,.0f} "
-            f"| {1e6 * cost.cpu_s / tokens:.1f} | {cost.rss_mib:.0f} "
-            f"| {error.p50:.2f} | {error.p99:.2f} | {'yes' if is_within else 'no'} |",
+            f"| {make.__name__} | {args.streams} | {row.tokens_per_s:,.0f} "
+            f"| {row.cpu_us:.1f} | {cost.rss_mib:.0f} "
+            f"| {error.p50:.2f} | {error.p99:.2f} | {'yes' if is_within else 'no'} "
+            f"| {server_cpu_s / took_s:.0%} |",
             flush=True,
         )
         if make is ours:
             _compare_figures(read_result(folder)[0], served, true_ms)
+        return row
 
 
 def _compare_figures(result: dict[str, Any], served: list[Any], true_ms: list[float]) -> None:
@@ -229,13 +252,20 @@ def main() -> None:
 
     print(
         "| Client | Streams | Tokens/s | CPU µs per token | Peak MiB | TTFT error, p50 ms | p99 ms "
-        f"| Within {MOST_MEDIAN_ERROR_MS} and {MOST_P99_ERROR_MS} ms |\n|---{'|---:' * 7}|"
+        f"| Within {MOST_MEDIAN_ERROR_MS} and {MOST_P99_ERROR_MS} ms | Server's core |"
+        f"\n|---{'|---:' * 8}|"
     )
     peers = [make for name, makers in PEERS.items() if vars(args)[name] for make in makers]
     runs = [(make, args.streams) for make in (ours, bare, *peers)]
+    rows = defaultdict(list)
     for make, streams in runs + [(ours, streams) for streams in args.more_streams]:
         args.streams, args.requests = streams, streams * args.rounds
-        measure(make, args)
+        rows[make].append(measure(make, args))
+    if sdk in rows:
+        share = rows[ours][0].cpu_us / rows[sdk][0].cpu_us
+        print(f"\nOur CPU for each token is {share:.0%} of the SDK's.")
+    most = max((row.tokens_per_s for row in rows[ours] if row.is_within), default=0)
+    print(f"The most tokens/s that one process of ours timed within the errors: {most:,.0f}")
 
 
 if __name__ == "__main__":

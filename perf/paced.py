@@ -17,7 +17,12 @@ from loadgen_harness.benchmarks import DEFAULT_BENCHMARK, load_benchmark
 
 TOKENIZER = load_benchmark(DEFAULT_BENCHMARK).model
 _POLL_S = 0.1
-_ENVIRONMENT = {"NO_PROXY": "127.0.0.1", "OPENAI_API_KEY": "none", "DO_NOT_TRACK": "1"}
+_ENVIRONMENT = {
+    "NO_PROXY": "127.0.0.1",
+    "OPENAI_API_KEY": "none",
+    "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 _SCRIPT = Path(__file__).parents[1] / "tests/paced_server.py"
 _SETUP_CONNECTIONS = 5
 """With more connections than this, a client counts as streaming."""
