@@ -2,6 +2,7 @@
 
 import random
 import re
+from itertools import islice
 from pathlib import Path
 
 from dataset import limits
@@ -9,6 +10,7 @@ from dataset.tokenize.tokenizer import Tokenizer, encode_prompt
 from dataset.types import MOONCAKE_BLOCK, DatasetError, Row, SyntheticPrompt
 
 _MOST_WORDS = 4096
+_WORDS_AT_ONCE = 256
 _WORD_TOKEN = re.compile("[ Ġ▁]?([a-z]{2,})")
 
 
@@ -70,11 +72,14 @@ class SyntheticWriter:
 
 def _one_token_words(tokenizer: Tokenizer) -> dict[int, str]:
     """Find the commonest (lowest-id) one-token words, each with its leading space."""
-    vocabulary = sorted(tokenizer.get_vocab().items(), key=lambda item: item[1])
-    matches = (_WORD_TOKEN.fullmatch(token) for token, _ in vocabulary)
-    words = list(dict.fromkeys(f" {match[1]}" for match in matches if match))[:_MOST_WORDS]
-    if not words:
-        return {}
-    lead = tokenizer.encode("a", add_special_tokens=False)
-    encoded = tokenizer([f"a{word}" for word in words], add_special_tokens=False)["input_ids"]
-    return {ids[-1]: word for word, ids in zip(words, encoded, strict=True) if ids[:-1] == lead}
+    words: dict[str, None] = {}
+    for id_ in range(len(tokenizer)):
+        if match := _WORD_TOKEN.fullmatch(str(tokenizer.convert_ids_to_tokens(id_) or "")):
+            words[f" {match[1]}"] = None
+            if len(words) == _MOST_WORDS:
+                break
+    lead, found, left = tokenizer.encode("a", add_special_tokens=False), {}, iter(words)
+    while batch := list(islice(left, _WORDS_AT_ONCE)):
+        encoded = tokenizer([f"a{word}" for word in batch], add_special_tokens=False)["input_ids"]
+        found |= {ids[-1]: w for w, ids in zip(batch, encoded, strict=True) if ids[:-1] == lead}
+    return found

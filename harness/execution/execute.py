@@ -31,6 +31,7 @@ from harness.load.workload import Workload
 from harness.report.writing import report_after_run
 from harness.results.request_log import RequestLog
 from harness.results.summary import print_summary
+from harness.results.system import release_free_memory
 from harness.tasks import guarded, in_thread
 from loadgen_harness.config import write_config
 from loadgen_harness.console import counted, say, warn
@@ -82,6 +83,7 @@ def save_result(run: Run, result: RunResult, score: Score | None = None) -> RunR
     finally:
         if not (run.quiet and saved):
             print_summary(result, run.folder if saved else None, score)
+    release_free_memory()
     report_after_run(run.folder)
     return result
 

@@ -25,6 +25,7 @@ from harness.load.client import Client, Guard
 from harness.load.loadgen_settings import MIN_REPLY_TOKENS
 from harness.load.reply import ReplyTokenizer
 from harness.load.workload import Workload
+from harness.results.system import release_free_memory
 from harness.tasks import cancel_all, guarded, in_thread
 from loadgen_harness.console import say, warn
 from loadgen_harness.errors import SetupError
@@ -129,6 +130,7 @@ async def open_session(
         stack.push_async_callback(backend.close)
         start = _start_server if serving.urls else _start_engine
         info, named = await start(plan, backend, guards)
+        release_free_memory()
         info = _within(info, plan.spec.context_length)
         for text in info.warnings:
             warn(text)

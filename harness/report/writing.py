@@ -3,6 +3,8 @@
 import base64
 import gzip
 import hashlib
+import io
+import shutil
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,12 +13,14 @@ from typing import Any
 from harness.report.page import ReportPage
 from loadgen_harness.console import say, warn
 from loadgen_harness.errors import SetupError
-from loadgen_harness.files import write_lines
+from loadgen_harness.files import replacing
 from loadgen_harness.folder import REPORT, is_experiment, is_run, is_series
 
 _ASSETS = Path(__file__).with_name("assets")
 _DEEPEST_RUN = 3
 """A run of an experiment is in VARIANT/REPEAT/LEVEL."""
+_PIECE = 3 * 2**14
+"""A multiple of 3, so that base64 pads only the last."""
 
 
 def write_report(
@@ -58,9 +62,11 @@ def report_after_run(folder: Path) -> None:
 
 
 def write_html(page: ReportPage, path: Path, library_page: str = "") -> None:
-    html = _template().render(page=page, library_page=library_page)
+    parts = _template().generate(page=page, library_page=library_page)
     # Half a surrogate pair is legal in JSON, and not in UTF-8.
-    write_lines([html.encode(errors="replace").decode()], path)
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(part.encode(errors="replace") for part in parts)
+        file.write(b"\n")
 
 
 @cache
@@ -76,22 +82,33 @@ def _template() -> Any:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters["kind"] = lambda block: type(block).__name__
+    with plotly.open("rb") as file:
+        digests = hashlib.sha256(script.encode()), hashlib.file_digest(file, "sha256")
     assets = {
         "style": style,
         "script": script,
-        "plotly": cache(lambda: base64.b64encode(gzip.compress(plotly, 1, mtime=0)).decode()),
-        "allowed_scripts": " ".join(map(_policy_hash, (script.encode(), plotly))),
+        "plotly": cache(lambda: _packed(plotly)),
+        "allowed_scripts": " ".join(_policy_hash(each.digest()) for each in digests),
     }
     return environment.from_string(html, globals=assets)
 
 
-def _plotly_js() -> bytes:
-    """Read plotly.js from the Python package without importing it, which is slow."""
+def _plotly_js() -> Path:
+    """Find plotly.js in the Python package without importing it, which is slow."""
     spec = find_spec("plotly")
     if spec is None or spec.origin is None:
         raise SetupError("reports are drawn with plotly, which is missing: pip install plotly")
-    return (Path(spec.origin).with_name("package_data") / "plotly.min.js").read_bytes()
+    return Path(spec.origin).with_name("package_data") / "plotly.min.js"
 
 
-def _policy_hash(script: bytes) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'"
+def _packed(path: Path) -> list[str]:
+    """Compress a file, and return it as base64. Both go in pieces, which saves memory."""
+    packed = io.BytesIO()
+    with path.open("rb") as file, gzip.GzipFile("", "wb", 1, packed, mtime=0) as packing:
+        shutil.copyfileobj(file, packing)
+    packed.seek(0)
+    return [base64.b64encode(piece).decode() for piece in iter(lambda: packed.read(_PIECE), b"")]
+
+
+def _policy_hash(digest: bytes) -> str:
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from loadgen_harness.folder import read_chunks
 from loadgen_harness.result import PERCENTILES, LatencyStats, StoredChunks, Window
 
-_BATCH = 1_000_000
+_BATCH = 50_000
 
 
 def stored_chunks(times: Sequence[float], tokens: Sequence[int]) -> dict[str, object]:

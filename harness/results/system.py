@@ -1,5 +1,6 @@
 """The machine and the software that a run used."""
 
+import ctypes
 import ipaddress
 import os
 import platform
@@ -24,6 +25,12 @@ def describe_system() -> dict[str, object]:
         "python": platform.python_version(),
         "packages": {name: _version(name) for name in _PACKAGES},
     }
+
+
+def release_free_memory() -> None:
+    """Have glibc return what was freed. It keeps a thread's, where no other can use it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def peak_rss_mib() -> float:
