@@ -268,6 +268,23 @@ def test_the_result_has_every_hosts_counts(bench, relays, monkeypatch, queried, 
     assert result["client"]["cpu_s"] >= sum(each["client"]["cpu_s"] for each in result["hosts"]) > 0
 
 
+@pytest.mark.parametrize("cached", [None, 0])
+def test_the_cache_is_warned_of_only_if_no_host_hears_of_it(bench, relays, monkeypatch, cached):
+    class Unknown(ScriptedBackend):
+        async def start(self):
+            return replace(await super().start(), name="openai")
+
+        async def generate(self, request):
+            async for chunk in super().generate(request):
+                yield replace(chunk, usage=Usage(cached_tokens=cached))
+
+    for module in (commands, worker):
+        monkeypatch.setattr(module, "make_backend", lambda _: Unknown())
+    result = bench("--requests 2 --no-prefix-cache --ray-address auto").result
+
+    assert any("no cached tokens" in text for text in result["warnings"]) == (cached is None)
+
+
 def test_a_host_with_another_version_is_refused(bench, relays, monkeypatch):
     theirs = cluster.package_versions() | {"tokenizers": "0.1"}
     monkeypatch.setattr(worker, "package_versions", lambda: theirs)

@@ -165,6 +165,7 @@ class ShardedRun:
         if report := update.report:
             host.report = report
             log.held_back |= report.held_back
+            self.checks.counts_cache_hits |= report.counts_cache_hits
             self._source.cut_short += report.cut_short
 
     async def settled(self, backend: Backend, stats: BackendStats) -> BackendStats:

@@ -45,6 +45,7 @@ class HostReport:
     warnings: list[Finding] = field(default_factory=list)
     cut_short: list[str] = field(default_factory=list)
     held_back: bool = False
+    counts_cache_hits: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

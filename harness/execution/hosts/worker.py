@@ -185,6 +185,7 @@ class _ShardRun:
             warnings=list(self._checks.warnings()),
             cut_short=self._source.cut_short,
             held_back=log.held_back,
+            counts_cache_hits=self._checks.counts_cache_hits,
         )
 
 
