@@ -21,6 +21,7 @@ Code = Literal[
     "narrow_margin", "imprecise_peak", "no_effect", "late_usage", "revised_count",
     "conversation_cut", "mixed_releases",
     "unused_column", "skipped_rows", "suspect_row", "block_size",
+    "not_steady", "offline_point",
     "telemetry",
     "lossless_unproven", "prompt_lookup",
     # Stored by a release that had no codes.

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from loadgen_harness.benchmarks import COMPLIANCE_TESTS
+from loadgen_harness.client_events import is_client_run
+from loadgen_harness.curve import Curve
 from loadgen_harness.errors import SetupError
 from loadgen_harness.experiment import Experiment
 from loadgen_harness.mlperf_files import (
@@ -42,7 +44,8 @@ REPLIES = "replies.json"
 
 _NEVER_OVERWRITTEN = (
     *(RESULT, REQUESTS, SAMPLES, USER_CONF, ACCURACY_TXT, SCORES, SAMPLE_SCORES, LOADGEN_LOGS),
-    *(AUDIT_CONFIG, *COMPLIANCE_TESTS, RESPONSES, Peak.FILE, Sweep.FILE, Experiment.FILE),
+    *(AUDIT_CONFIG, *COMPLIANCE_TESTS, RESPONSES),
+    *(Peak.FILE, Sweep.FILE, Experiment.FILE, Curve.FILE),
 )
 _PARTS = ("performance", "performance/run_1", "accuracy")
 """The runs within the folder of `--mode both`, or of a submission's result."""
@@ -113,6 +116,11 @@ def find_repeats(variant: Path) -> dict[int, Path]:
     return dict(sorted((int(key), path) for key, path in found.items() if key.isdecimal()))
 
 
+def is_curve(folder: Path) -> bool:
+    """Whether `pareto` wrote the folder. Its runs are the folders within."""
+    return (folder / Curve.FILE).is_file()
+
+
 def find_runs(path: Path, *, recursive: bool = False) -> list[Path]:
     """Find the runs that a user means by `path`: the folder itself, or its parts.
 
@@ -137,7 +145,8 @@ def find_runs(path: Path, *, recursive: bool = False) -> list[Path]:
 
 
 def _runs_among(folders: Sequence[Path]) -> list[Path]:
-    return [f for f in folders if is_series(f) or is_run(f) or (f / DETAIL_LOG).is_file()]
+    kinds = (is_series, is_curve, is_run, is_client_run, lambda f: (f / DETAIL_LOG).is_file())
+    return [folder for folder in folders if any(is_kind(folder) for is_kind in kinds)]
 
 
 def name_a_run(folder: Path) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 
 from loadgen_harness.findings import Finding
+from loadgen_harness.steady import SteadyState
 
 Mode = Literal["performance", "accuracy"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -310,6 +311,7 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     error_rate: float | None = None
     goodput: Goodput | None = None
     window: Window | None = None
+    steady_state: SteadyState | None = None
     mean_in_flight: float | None = None
     tokens_per_s_per_user: float | None = None
     decode_tokens_per_s_per_user: float | None = None

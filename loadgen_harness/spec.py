@@ -229,6 +229,7 @@ class TrafficSpec(Spec):
     duration: Positive | None = flag("SECONDS", "how long to measure, after the warm-up")
     warmup: PositiveOrZero = flag("SECONDS", "full load that is not measured, after the ramp", 0.0)
     ramp: PositiveOrZero = flag("SECONDS", "first raise the load from nothing, unmeasured", 0.0)
+    steady_state: bool = switch("measure only the steady window, found as MLPerf Endpoints does")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -607,6 +608,60 @@ class SweepSpec(TrafficSpec, WorkloadSpec, LimitSpec, _OneScenario, TelemetrySpe
             )
         if self.lossless_prompts is not None and not self.vary:
             raise SetupError("--lossless-prompts needs --vary, such as speculative-steps=0,3.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParetoSpec(BenchSpec, ScoringSpec):
+    COMMAND = "pareto"
+
+    max_concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = flag(
+        "CMAX", "the highest point, over 32 (default: 64)", 64
+    )
+    min_concurrency: Count = flag("CMIN", "the lowest point, at most 32 (default: 1)", 1)
+    concurrency: tuple[Count, ...] = flag(  # type: ignore[assignment]
+        "N,N,...", "points of your own choice", (), parse=_levels, repeats=False
+    )
+    duration: Positive | None = flag("SECONDS", "of each point, in place of the rules' durations")
+    offline: Literal["dedicated", "elected"] | None = flag(
+        None, "a run of its own, or the highest point (default: its own, if the data is larger)"
+    )
+    accuracy: bool | None = switch("run accuracy in each region and Offline (default: on)", True)
+    rules: Path | None = flag("FILE.toml", "later seeds, another cohort or other durations")
+    dry_run: bool = switch("print the plan and its hours, and stop")
+    resume: bool = switch("continue the unfinished curve in --output-dir")
+    client: str | None = flag(
+        "COMMAND", "make the runs with MLCommons' reference client, such as inference-endpoint"
+    )
+    client_config: Path | None = flag(
+        "FILE.yaml", "the client's own settings for the model, its data and its scorers"
+    )
+    system: Path | None = flag("FILE.json", "the system_desc.json of the client's bundle")
+    endpoints_checker: str | None = flag(
+        "COMMAND", "MLCommons' checker, for the bundle (default: endpoints-submission-cli)"
+    )
+    request_rate: float | None = flag("X", None)
+    burstiness: float | None = flag("B", None)
+    speedup: float | None = flag("X", None)
+    requests: int | None = flag("N", None)
+
+    def __post_init__(self) -> None:
+        for name in ("request_rate", "burstiness", "replay", "speedup", "requests"):
+            if getattr(self, name) is not None and getattr(self, name) is not False:
+                raise SetupError(
+                    f"every point of a curve is a closed loop, so it takes no {spelled(name)}. "
+                    "--duration shortens the points."
+                )
+        for name in ("client_config", "system", "endpoints_checker"):
+            if getattr(self, name) and not self.client:
+                raise SetupError(f"{spelled(name)} needs --client: a rehearsal makes no bundle.")
+        if self.resume and self.output_dir is None:
+            raise SetupError("--resume needs the --output-dir of the first command.")
+
+    def point(self, concurrency: int) -> BenchSpec:
+        """Derive a point's spec."""
+        given = {each.name: getattr(self, each.name) for each in fields(BenchSpec)}
+        given |= {"concurrency": concurrency, "max_concurrency": None}
+        return BenchSpec(**given)
 
 
 @dataclass(frozen=True, kw_only=True)

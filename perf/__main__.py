@@ -55,7 +55,7 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     ]
     yield "client", peers
     yield "agreement", ["--vllm", given.vllm, "--sglang", given.sglang]
-    for script in ("client_timing", "bench", "fleet", "peak", "regression"):
+    for script in ("client_timing", "bench", "fleet", "peak", "pareto", "regression"):
         yield script, []
     yield "rouge", ["--peer-python", given.rouge_python]
     yield "images", []

@@ -15,7 +15,9 @@ from loadgen_harness.benchmarks import (
     load_benchmark,
     official_benchmarks,
 )
+from loadgen_harness.benchmarks.endpoints import ENDPOINTS
 from submission_checker.case import is_waived
+from submission_checker.client_result import is_from_client
 from submission_checker.descriptions import SYSTEM_TYPES
 from submission_checker.files import is_file
 from submission_checker.findings import Findings, Rule, quoted
@@ -45,6 +47,9 @@ def find_benchmark(
     meant = _official_name(name, mapping, round_)
     if meant in official:
         return official[meant]
+    is_clients = meant in ENDPOINTS.inference.get(round_.name, ())
+    if is_clients and any(map(is_from_client, folder.glob("*"))):
+        return load_benchmark(meant, round_.name)
     if meant in round_.other_benchmarks:
         findings.not_checked(Rule.BENCHMARK, folder, f"results for {meant}")
         return None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from loadgen_harness import arguments
 from loadgen_harness.benchmarks import LATEST_ROUND, ROUNDS
 from loadgen_harness.console import say, show
-from loadgen_harness.errors import Exit
+from loadgen_harness.errors import Exit, SetupError
 
 DESCRIPTION = "Check an MLPerf Inference submission tree, from any harness."
 _EXAMPLES = """\
@@ -22,13 +22,24 @@ exit status:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--input", required=True, type=arguments.path, metavar="DIR", help="holds closed/ or open/")
+    add(
+        "--input",
+        required=True,
+        type=arguments.path,
+        metavar="DIR",
+        help="holds closed/ or open/, or is an Endpoints bundle",
+    )
     add(
         "--version",
         type=lambda name: "v" + name.lower().removeprefix("v"),
         choices=list(ROUNDS),
         default=LATEST_ROUND,
         help="the round (default: %(default)s)",
+    )
+    add(
+        "--endpoints-checker",
+        metavar="COMMAND",
+        help="MLCommons' checker, for an Endpoints bundle (default: endpoints-submission-cli)",
     )
     add("--strict", action="store_true", help="fail on suspicious findings too")
     add("--json", type=arguments.path, metavar="FILE", help="write the results and the findings")
@@ -43,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from submission_checker import files, reports, tree
+    from submission_checker import endpoints_bundle, files, reports, tree
 
     if not files.is_folder(args.input):
         return _refuse(f"--input {args.input} is not a folder. Name the one that holds closed/")
@@ -56,7 +67,17 @@ def run(args: argparse.Namespace) -> int:
     if len({path.absolute() for path in written}) < len(written):
         return _refuse("--json, --junit and --csv each need a file of their own")
 
-    report = tree.check_tree(args.input, args.version, ignore=written)
+    if not endpoints_bundle.find_bundles(args.input):
+        if args.endpoints_checker:
+            return _refuse(f"{args.input} holds no Endpoints bundle. Leave out --endpoints-checker")
+        report = tree.check_tree(args.input, args.version, ignore=written)
+    elif args.csv:
+        return _refuse("--csv writes the table of MLPerf Inference. For a bundle, give --json")
+    else:
+        try:
+            report = endpoints_bundle.check_bundles(args.input, args.endpoints_checker)
+        except SetupError as error:
+            return _refuse(str(error).rstrip("."))
     status = Exit.VALID if report.passed(args.strict) else Exit.NOT_VALID
     for flag, (path, render) in outputs.items():
         try:

@@ -138,10 +138,11 @@ def _is_count(value: Any) -> bool:
         return False
 
 
-def check_measurements(case: Case) -> Mapping[str, Any]:
+def check_measurements(case: Case, *, has_user_conf: bool = True) -> Mapping[str, Any]:
     folder, findings = case.paths.measurements, case.findings
     _read_filled(folder / README, findings, "Write down how to repeat the run")
-    if conf := _read_filled(folder / USER_CONF, findings, "Add the user.conf of the run"):
+    remedy = "Add the user.conf of the run"
+    if has_user_conf and (conf := _read_filled(folder / USER_CONF, findings, remedy)):
         check_user_conf(case, folder / USER_CONF, conf.decode(errors="replace"))
 
     path = _find_json(case)

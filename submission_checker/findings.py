@@ -46,6 +46,8 @@ class Rule(StrEnum):
     COMPLIANCE_LOG = "compliance-log"
     POWER = "power"
     SECRET = "secret"
+    ENDPOINTS = "endpoints"
+    STEADY_STATE = "steady-state"
 
 
 @dataclass(frozen=True, slots=True)

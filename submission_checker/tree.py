@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from loadgen_harness.benchmarks import ROUNDS, Benchmark
-from loadgen_harness.mlperf_files import DETAIL_LOG
 from submission_checker.accuracy import check_accuracy
 from submission_checker.case import Case, is_waived
 from submission_checker.catalog import (
@@ -18,6 +17,7 @@ from submission_checker.catalog import (
     check_system_type,
     find_benchmark,
 )
+from submission_checker.client_result import check_client_result, is_from_client
 from submission_checker.compliance import check_compliance
 from submission_checker.descriptions import check_measurements, system_problems
 from submission_checker.files import entries, is_file, is_folder, read_object, subfolders
@@ -72,7 +72,7 @@ def check_tree(root: Path, version: str, *, ignore: Sequence[Path] = ()) -> Chec
             _Submitter(SubmitterPaths(root, ROUNDS[version], division, name), report).check()
     if report.results:
         _check_root(root, ignore, findings)
-        _check_for_keys(root, findings)
+        _check_tree_for_keys(root, findings)
     else:
         expected = "<closed|open>/<submitter>/results/<system>/<benchmark>/<scenario>"
         remedy = "Give --input the folder that holds closed/ or open/"
@@ -90,11 +90,15 @@ def _check_root(root: Path, ignore: Sequence[Path], findings: Findings) -> None:
             findings.suspicious(Rule.LAYOUT, path, "a stray entry in the root", expected, remedy)
 
 
-def _check_for_keys(root: Path, findings: Findings) -> None:
+def _check_tree_for_keys(root: Path, findings: Findings) -> None:
     """Search the divisions and the root's own files, but not a folder such as .git."""
     paths = entries(root, Findings())
     for division in DIVISIONS:
         paths += (Path(top, name) for top, _, names in os.walk(root / division) for name in names)
+    check_for_keys(paths, findings)
+
+
+def check_for_keys(paths: Sequence[Path], findings: Findings) -> None:
     for path in sorted(filter(is_file, paths)):
         with suppress(OSError):  # The other checks report a file that they cannot read.
             if lines := list(dict.fromkeys(lines_with_keys(path))):
@@ -187,13 +191,14 @@ def _check_result(
         found, expected = quoted(paths.scenario), " or ".join(allowed)
         findings.error(Rule.SCENARIO, paths.folder, found, expected, "Rename or remove it")
         return None
-    if _is_from_endpoints(paths):
-        findings.not_checked(Rule.RESULT, paths.folder, "a result of mlcommons/endpoints")
-        return None
     case = Case(paths, benchmark.for_scenario(scenario), scenario, system, findings)
-    score, accuracy = check_performance(case), check_accuracy(case)
-    measurements = check_measurements(case)
-    check_compliance(case)
+    if is_from_client(paths.folder):
+        score, accuracy = check_client_result(case)
+        measurements = check_measurements(case, has_user_conf=False)
+    else:
+        score, accuracy = check_performance(case), check_accuracy(case)
+        measurements = check_measurements(case)
+        check_compliance(case)
     if is_folder(paths.power):
         findings.not_checked(Rule.POWER, paths.power, "power logs")
     return CheckedResult(
@@ -205,11 +210,4 @@ def _check_result(
         accuracy=accuracy,
         system=system,
         measurements=measurements,
-    )
-
-
-def _is_from_endpoints(paths: ResultPaths) -> bool:
-    summaries = (paths.folder, paths.performance.parent)
-    return any(is_file(folder / "result_summary.json") for folder in summaries) and not any(
-        is_file(folder / DETAIL_LOG) for folder in (paths.performance, paths.accuracy)
     )

@@ -9,6 +9,9 @@ the second half of every reply. --times FILE gets a JSON line just after each re
     {"session": its X-Session-ID or null, "arrived_at": T, "chunks": [[T, tokens], ...]}
 
 Each T is by `time.monotonic`: when the request came, and when each chunk was really written.
+
+--slow-start-s and --drift stretch a whole reply, by how long its run has lasted. They tell runs
+apart by what comes before the last `-` of X-Session-ID.
 """
 
 import argparse
@@ -128,6 +131,11 @@ class Pacer:
         self._options, self._numbers = options, itertools.count(1)
         self._slots = asyncio.Semaphore(options.slots or 2**62)
         self._freed_at = deque([0.0] * options.slots)
+        self._runs = {}
+
+    def _stretch(self, session, start):
+        age_s = start - self._runs.setdefault((session or "").rpartition("-")[0], start)
+        return 1 + (age_s < self._options.slow_start_s) + self._options.drift * age_s
 
     async def answer(self, request, session, arrived_at, transport):
         options, chunks = self._options, []
@@ -137,9 +145,10 @@ class Pacer:
         async with self._slots:
             # A slot is free from its last deadline, so that late timers cost no capacity.
             start = deadline = max(arrived_at, self._freed_at.popleft() if options.slots else 0)
+            stretch = self._stretch(session, start)
             try:
                 for after_s, data, tokens in schedule(request, fault, options):
-                    deadline = start + after_s
+                    deadline = start + stretch * after_s
                     while (left := deadline - monotonic()) > 0:
                         await asyncio.sleep(max(left, 0.001))  # uvloop's timers can fire early
                     if data is None or transport.is_closing():
@@ -234,6 +243,8 @@ def main():
     add("--tokens", type=int, default=50, help="in a reply, unless the request asks for fewer")
     add("--tokens-per-chunk", type=int, default=1, help="the first token is always sent alone")
     add("--stall-ms", type=float, default=0, help="a pause in the middle of every reply")
+    add("--slow-start-s", type=float, default=0, help="for this long, replies take twice the time")
+    add("--drift", type=float, default=0, help="the share by which replies slow down each second")
     add("--slots", type=int, default=0, help="requests that run at once; by default, all")
     add("--fault", choices=FAULTS, help="; ".join(map(": ".join, FAULTS.items())))
     add("--fault-every", type=int, default=1, metavar="N", help="apply it to every Nth request")

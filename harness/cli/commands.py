@@ -21,6 +21,7 @@ from loadgen_harness.imports import skip_torch
 from loadgen_harness.secrets import hide, protect
 from loadgen_harness.spec import (
     BenchSpec,
+    ParetoSpec,
     PeakSpec,
     PrepareSpec,
     RunSpec,
@@ -105,6 +106,14 @@ def _execute_spec(spec: Spec) -> tuple[Exit, Path | None]:
             from harness.execution.command import run
 
             is_valid, folder = run(spec, make_backend)
+        case ParetoSpec(client=None):
+            from harness.pareto.rehearsal import rehearse
+
+            is_valid, folder = rehearse(spec, make_backend)
+        case ParetoSpec():
+            from harness.pareto.client import drive_client
+
+            is_valid, folder = drive_client(spec, make_backend)
         case BenchSpec():
             from harness.execution.bench import bench
 

@@ -14,6 +14,7 @@ from loadgen_harness.console import show
 from loadgen_harness.flags import Spec, add_flags
 from loadgen_harness.spec import (
     BenchSpec,
+    ParetoSpec,
     PeakSpec,
     PrepareSpec,
     RunSpec,
@@ -116,6 +117,18 @@ Every level makes whole passes over the data, so give a large data set --samples
 exit status:
   0 every level is valid, 1 one is invalid, failed or lossy, 2 could not start, 130 interrupted"""
 
+_PARETO_EXAMPLES = """\
+examples:
+  loadgen-harness pareto --duration 10 --no-accuracy
+  loadgen-harness pareto --url http://127.0.0.1:8000 --max-concurrency 256 --dry-run
+  loadgen-harness pareto --benchmark llama3.1-8b --url http://127.0.0.1:8000 \\
+      --client inference-endpoint --client-config llama.yaml --system h100x1.json
+
+Without --client it is a rehearsal, which MLPerf does not accept. Nothing is ever uploaded.
+
+exit status:
+  0 every run is valid, 1 one is invalid or failed, 2 could not start, 130 interrupted"""
+
 _SUBMIT_EXAMPLES = """\
 examples:
   loadgen-harness submit --submitter Acme
@@ -164,6 +177,7 @@ def build_parser() -> argparse.ArgumentParser:
     _takes(add("bench", "measure your own workload", _BENCH_EXAMPLES), BenchSpec)
     _takes(add("find-peak", "find the highest valid Server rate", _PEAK_EXAMPLES), PeakSpec)
     _takes(add("sweep", "run at several levels of concurrency", _SWEEP_EXAMPLES), SweepSpec)
+    _takes(add("pareto", "measure an MLPerf Endpoints curve", _PARETO_EXAMPLES), ParetoSpec)
     _takes(
         add("prepare", "tokenize a data set and show its lengths", _PREPARE_EXAMPLES), PrepareSpec
     )

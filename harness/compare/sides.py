@@ -9,8 +9,9 @@ from pathlib import Path
 
 from harness.results.answers import read_prompts
 from harness.results.stored_run import StoredRun, open_run
+from loadgen_harness.client_events import is_client_run
 from loadgen_harness.errors import SetupError
-from loadgen_harness.folder import find_runs, is_run, is_series, name_a_run, read_series
+from loadgen_harness.folder import find_runs, is_curve, is_run, is_series, name_a_run, read_series
 from loadgen_harness.result import MODES
 from loadgen_harness.series import Sweep
 
@@ -121,7 +122,9 @@ def _read(folder: Path) -> StoredRun:
         )
     if not folder.is_dir():
         raise SetupError(f"{folder}: is missing. Use the folder as the sweep wrote it.")
-    if not is_run(folder):
+    if is_curve(folder):
+        raise SetupError(f"{folder}: holds a curve, not one run. Name a point, such as r64 in it.")
+    if not (is_run(folder) or is_client_run(folder)):
         raise SetupError(
             f"{folder}: holds only LoadGen's logs, which lack the requests that a comparison "
             "needs. `loadgen-harness report` shows what they hold."

@@ -21,10 +21,12 @@ from harness.results.bench_metrics import (
     choose_window,
     missed_limits,
     prefix_cache_stats,
+    steady_window,
     ttft_by_turn,
 )
 from harness.results.findings import failure_reasons
 from harness.results.metrics import Limits, Metrics, measure, per_user
+from loadgen_harness.benchmarks.endpoints import ENDPOINTS
 from loadgen_harness.console import counted
 from loadgen_harness.findings import Finding
 from loadgen_harness.result import (
@@ -37,6 +39,7 @@ from loadgen_harness.result import (
     Window,
 )
 from loadgen_harness.spec import TrafficSpec
+from loadgen_harness.steady import SteadyState, block_size, find_steady_state
 
 _DEFAULT_PERCENTILE = 99.0
 _NOTABLE_SHARE, _NOTABLE_HOLD_S = 0.1, 0.005
@@ -52,6 +55,9 @@ class BenchRun(Run):
     source: ConversationSource | None = None
     telemetry: TelemetryRecorder | None = None
     shards: ShardedRun | None = None
+    min_window_s: float | None = None
+    """Set to find the steady window by Endpoints' rules, whose blocks are whole passes."""
+    steady: SteadyState | None = None
 
     @classmethod
     def of(
@@ -80,6 +86,7 @@ class BenchRun(Run):
 
     def judged(self) -> RunResult:
         """Return the result of a run that has sent all its requests."""
+        self.steady = self._find_steady_state() if self.bench.spec.steady_state else None
         spec, log, window = self.bench.spec, self.log, self._window()
         assert window and self.source
         is_tolerable = log.failed <= spec.max_error_rate * log.issued * (1 + 1e-9)
@@ -113,10 +120,23 @@ class BenchRun(Run):
         self.is_aborted = True
         return self._result("failed", self._abort_reasons(cause))
 
+    def _find_steady_state(self) -> SteadyState:
+        """Search the run's usual window. By default a steady one must last a third of that."""
+        window = self._window()
+        assert self.traffic and window
+        good = [r for r in self.log.records if r.completed and window.holds(r.scheduled_s)]
+        turns = len(good) / max(len({record.conversation for record in good}), 1)
+        per_pass = self.traffic.count and round(self.traffic.count * turns)
+        size = block_size(len(good), per_pass, whole_passes=bool(self.min_window_s))
+        least_s = self.min_window_s or min(ENDPOINTS.window_s, window.duration_s / 3)
+        return find_steady_state(good, size, least_s)
+
     def _window(self) -> Window | None:
         if (source := self.source) is None:
             return None
-        length, records = source.length, self.log.records
+        length, records, by_rules = source.length, self.log.records, bool(self.min_window_s)
+        if self.steady and (steady := steady_window(records, self.steady, or_whole_run=by_rules)):
+            return steady
         if self.bench.is_agentic and self.bench.spec.users:
             return agentic_window(records, length.start_s, source.closed_s)
         is_timed_out = source.closed_s == length.end_s and source.has_ended
@@ -128,6 +148,7 @@ class BenchRun(Run):
         is_sweep, uses_benchmark = bool(self.bench.sweep), self.bench.workload is None
         uses_benchmark |= self.bench.is_agentic
         added: dict[str, Any] = {
+            "steady_state": self.steady,
             "scenario": result.scenario if is_sweep else BENCH,
             "benchmark": result.benchmark if is_sweep or uses_benchmark else "",
         }
@@ -190,6 +211,8 @@ class BenchRun(Run):
                 f"{held_s:,.1f} s in all, beside {busy_s:,.1f} s of latency, so the load was "
                 "lighter than asked. Give it cores of its own, or use --history recorded",
             )
+        if self.steady and self.steady.problem:
+            yield Finding("not_steady", self.steady.problem)
         if causes := self.source.cut_short:
             yield Finding(
                 "conversation_cut",

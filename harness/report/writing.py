@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.report.page import ReportPage
+from loadgen_harness.client_events import is_client_run
 from loadgen_harness.console import say, warn
+from loadgen_harness.curve import Curve
 from loadgen_harness.errors import SetupError
 from loadgen_harness.files import replacing
-from loadgen_harness.folder import REPORT, is_experiment, is_run, is_series
+from loadgen_harness.folder import REPORT, is_curve, is_experiment, is_run, is_series
+from loadgen_harness.stored import read_json
 
 _ASSETS = Path(__file__).with_name("assets")
 _DEEPEST_RUN = 3
@@ -36,6 +39,12 @@ def write_report(
         from harness.report.experiment_page import experiment_page
 
         page = experiment_page(folder)
+    elif is_curve(folder):
+        from harness.report.curve_page import curve_page
+
+        page = curve_page(read_json(folder / Curve.FILE, Curve))
+    elif is_client_run(folder):
+        page = run_page(open_run(folder))
     elif is_series(folder):
         from harness.report.series_page import series_page
 
@@ -44,7 +53,7 @@ def write_report(
         page = run_page(open_run(folder)) if is_run(folder) else log_page(folder)
     above = folder.absolute().parents[:_DEEPEST_RUN]
     series = next(filter(is_experiment, above), folder.absolute().parent)
-    shares = not alone and is_series(series)
+    shares = not alone and (is_series(series) or is_curve(series))
     if shares and not (series / REPORT).exists():
         write_report(series)
     library_page = "../" * (above.index(series) + 1) + REPORT if shares else ""

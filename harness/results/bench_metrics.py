@@ -7,6 +7,7 @@ from backends.metering import BackendStats
 from harness.results.metrics import Limits, latency_stats, percentile
 from loadgen_harness.findings import Finding
 from loadgen_harness.result import PrefixCacheStats, RequestRecord, TurnStats, Window
+from loadgen_harness.steady import SteadyState
 
 
 def choose_window(
@@ -32,6 +33,20 @@ def agentic_window(records: Sequence[RequestRecord], start_s: float, closed_s: f
     ends = [record.done_s for record in records if start_s <= record.scheduled_s <= end_s]
     drained_s = max([end_s, *ends]) if end_s > start_s else None
     return Window(start_s=start_s, end_s=end_s, requests=len(ends), drained_s=drained_s)
+
+
+def steady_window(
+    records: Sequence[RequestRecord], steady: SteadyState, *, or_whole_run: bool
+) -> Window | None:
+    """Return the times of a steady window. Where there is none, Endpoints takes the whole run."""
+    if found := steady.steady_window:
+        start_s, end_s = found.start_s, round(found.start_s + found.duration_s, 9)
+    elif or_whole_run:
+        start_s, end_s = 0.0, max((record.done_s for record in records), default=0.0)
+    else:
+        return None
+    requests = sum(start_s <= record.scheduled_s <= end_s for record in records)
+    return Window(start_s=start_s, end_s=end_s, requests=requests)
 
 
 def missed_limits(

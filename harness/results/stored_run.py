@@ -16,6 +16,7 @@ import numpy as np
 from msgspec import convert, structs
 from numpy.typing import NDArray
 
+from harness.results.client_run import read_client_run
 from harness.results.metrics import (
     Limits,
     by_endpoint,
@@ -24,6 +25,7 @@ from harness.results.metrics import (
     measure_goodput,
     percentile,
 )
+from loadgen_harness.client_events import is_client_run
 from loadgen_harness.errors import FileError
 from loadgen_harness.files import open_text
 from loadgen_harness.findings import Finding
@@ -258,6 +260,9 @@ class StoredRun:
 
 
 def open_run(folder: Path) -> StoredRun:
+    if is_client_run(folder):
+        result, records = read_client_run(folder)
+        return StoredRun(folder, result, Requests.of(records), {})
     if (folder / RESULT).exists():
         result = read_result(folder)
     else:

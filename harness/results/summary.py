@@ -71,7 +71,7 @@ def _throughput(result: RunResult) -> Iterator[str]:
                 f"{each.tokens_per_s:,.1f} tokens/s for each of {each.accelerators:,} accelerators",
             )
         yield _line(
-            "Window",
+            "Steady" if result.steady_state and result.steady_state.steady_window else "Window",
             f"{window.start_s:,.2f} to {window.end_s:,.2f} s, in which "
             f"{window.requests:,} of the {result.request_counts.issued:,} requests were due",
         )

@@ -192,12 +192,11 @@ def test_what_is_not_ours_is_listed_as_not_checked(tmp_path):
     for name in ("resnet50", "e2e-rag-qna", "qwen3.6-27b"):
         write(tree.results.with_name(name) / "Offline/anything", "")
     write(tree.server / "performance/power/server.log", "")
-    remove(tree.interactive)
-    write(tree.interactive / "performance/result_summary.json", "{}")
     report = tree.check()
     assert report.passed(strict=True)
-    assert [f.level for f in report.findings] == ["not checked"] * 5
+    assert [f.level for f in report.findings] == ["not checked"] * 4
     assert [(r["Scenario"], r["has_power"]) for r in rows(report)] == [
+        ("Interactive", "False"),
         ("Offline", "False"),
         ("Server", "True"),
     ]

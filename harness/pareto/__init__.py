@@ -1,0 +1,1 @@
+"""`pareto`: an MLPerf Endpoints curve, as a rehearsal or through the reference client."""
