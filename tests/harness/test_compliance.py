@@ -186,7 +186,7 @@ def test_a_test_that_is_not_required_takes_the_accuracy_target(run):
             "min_output_tokens and max_output_tokens under [compliance.TEST09]",
         ),
         ("--compliance TEST06 --accuracy", "--compliance is not allowed with --mode accuracy"),
-        ("--compliance TEST01", "invalid choice"),
+        ("--compliance TEST04", "invalid choice"),
     ],
 )
 def test_a_test_that_cannot_be_made_is_refused(run, flags, message):
