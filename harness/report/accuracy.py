@@ -22,6 +22,7 @@ from harness.report.page import (
 )
 from harness.results.answers import Prompt, ScoreRow, read_answers, read_prompts, read_scores
 from harness.results.stored_run import StoredRun
+from loadgen_harness.client_events import is_client_run
 from loadgen_harness.folder import REQUESTS, SAMPLE_SCORES, SCORES
 from loadgen_harness.result import RunResult, StoredReply
 from loadgen_harness.stored import read_json
@@ -68,7 +69,8 @@ def accuracy_sections(run: StoredRun) -> list[Section]:
 
 
 def _scores(run: StoredRun) -> Iterator[Block]:
-    if not (path := run.folder / SCORES).exists():
+    # The reference client has a scores.json of its own.
+    if not (path := run.folder / SCORES).exists() or is_client_run(run.folder):
         return
     scores = read_json(path, _Scores)
     by_size = sorted(scores.subsets.items(), key=lambda item: -_size(item[1]))

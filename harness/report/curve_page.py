@@ -17,7 +17,7 @@ REGIONS = {
 }
 _SOURCES = {
     "rehearsal": "A rehearsal: loadgen-harness sent these requests. MLPerf accepts only runs of "
-    "its reference client, which `pareto --client` makes.",
+    "its reference client, which pareto makes with --client.",
     "reference client": "The reference client sent these requests. The figures are recomputed "
     "from its events, and MLCommons has not verified them.",
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,12 @@ from loadgen_harness.steady import block_size, find_steady_state
 CLIENT = "reference client"
 
 
+def open_client_run(folder: Path) -> tuple[RunResult, list[RequestRecord]]:
+    """Measure the run by Endpoints' rules, as its curve does, unless it is too short for them."""
+    duration_s = _number(read_json_object(folder / SUMMARY), "duration_ns") / 1e9
+    return read_client_run(folder, ENDPOINTS.window_s if duration_s >= ENDPOINTS.window_s else None)
+
+
 def read_client_run(
     folder: Path, min_window_s: float | None = None
 ) -> tuple[RunResult, list[RequestRecord]]:
@@ -42,9 +49,14 @@ def read_client_run(
     """
     summary, config = read_json_object(folder / SUMMARY), read_yaml_object(folder / CLIENT_CONFIG)
     requests, indices = read_client_requests(folder), read_sample_indices(folder)
+    for each in requests:
+        each.length *= not each.error
     if not (good := [each for each in requests if not each.error]):
         raise FileError(f"{folder / EVENTS}: has no completed request of a performance phase.")
     warnings = list(_scale_to_the_total(folder, good, summary))
+    # The events give a prompt's length only if it was sent as token ids.
+    mean_input = round(_number(summary, "input_sequence_lengths", "avg"))
+    totals = [0, *map(round, accumulate(each.length for each in requests))]  # So that they add up.
     records = [
         RequestRecord(
             sample=indices.get(each.uuid, 0),
@@ -52,12 +64,12 @@ def read_client_run(
             sent_s=each.scheduled_s,
             first_token_s=each.done_s if each.first_token_s is None else each.first_token_s,
             done_s=each.done_s,
-            input_tokens=each.input_tokens,
-            output_tokens=round(each.length),
+            input_tokens=each.input_tokens or mean_input,
+            output_tokens=after - before,
             finish_reason=None,
             error=each.error,
         )
-        for each in requests
+        for each, (before, after) in zip(requests, pairwise(totals), strict=True)
     ]
     load = nested(config, "settings", "load_pattern")
     users, rate = nested(load, "target_concurrency"), nested(load, "target_qps")
@@ -104,19 +116,26 @@ def read_client_run(
             "load": shape,
             "concurrency": users,
             "request_rate": None if users else rate or "inf",
-            "reference_client": {key: config.get(key) for key in ("model_params", "settings")},
+            "prefix_cache": True,
+            "model_params": config.get("model_params"),
+            "runtime": nested(config, "settings", "runtime"),
         },
         system={},
     )
     return result, records
 
 
+def _number(summary: dict[str, Any], *keys: str) -> float:
+    """Look up a positive figure, and return 0 if there is none."""
+    value = nested(summary, *keys)
+    return value if isinstance(value, int | float) and 0 < value < 2**63 else 0
+
+
 def _scale_to_the_total(
     folder: Path, completed: Sequence[ClientRequest], summary: dict[str, Any]
 ) -> Iterator[Finding]:
     """Make the replies' lengths add up to the client's own count of tokens."""
-    total = nested(summary, "output_sequence_lengths", "total")
-    if not (isinstance(total, int | float) and 0 < total < 2**53):
+    if not (total := _number(summary, "output_sequence_lengths", "total")):
         raise FileError(
             f"{folder / SUMMARY}: counts no output tokens. Give the client a "
             "model_params.tokenizer_name that it can load, and run again."

@@ -23,6 +23,7 @@ from loadgen_harness.folder import (
     REQUESTS,
     RESULT,
     find_runs,
+    is_curve,
     is_run,
     is_series,
     name_a_run,
@@ -38,7 +39,7 @@ _PERCENTILES = (50, 90, 95, 99)
 def export(path: Path, kind: str, output: Path) -> None:
     """Write the run in `path` as `csv`, `parquet` or `vllm`."""
     folder, *others = find_runs(path)
-    if others or is_series(folder):
+    if others or is_series(folder) or is_curve(folder):
         runs = [folder] if others else sorted(each.parent for each in folder.glob(f"*/{REQUESTS}"))
         advice = f"Name one, such as {runs[0]}." if runs else name_a_run(folder)
         raise SetupError(f"{path}: holds several runs, and export takes one. {advice}")

@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import convert, structs
 from numpy.typing import NDArray
 
-from harness.results.client_run import read_client_run
+from harness.results.client_run import open_client_run
 from harness.results.metrics import (
     Limits,
     by_endpoint,
@@ -148,6 +148,8 @@ class StoredRun:
 
     @cached_property
     def records(self) -> list[RequestRecord]:
+        if is_client_run(self.folder):
+            return open_client_run(self.folder)[1]
         return read_requests(self.folder)[self.result.resumed :]
 
     @cached_property
@@ -261,7 +263,7 @@ class StoredRun:
 
 def open_run(folder: Path) -> StoredRun:
     if is_client_run(folder):
-        result, records = read_client_run(folder)
+        result, records = open_client_run(folder)
         return StoredRun(folder, result, Requests.of(records), {})
     if (folder / RESULT).exists():
         result = read_result(folder)

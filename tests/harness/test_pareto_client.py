@@ -164,9 +164,16 @@ def test_check_passes_on_the_official_findings_and_says_what_it_could_not_check(
 def test_report_and_compare_read_a_folder_that_only_the_client_wrote(driven, command):
     shutil.copytree(driven / "out/r4", "own", ignore=shutil.ignore_patterns("token_*", "*.html"))
 
+    Path("own/scores.json").write_text('{"score": 0.5}')
+    summary = read(path := Path("own/performance/result_summary.json"))
+    summary["output_sequence_lengths"]["total"] += 20
+    path.write_text(json.dumps(summary))
+
     result, _ = read_client_run(Path("own"))
 
-    assert result.tpot_ms.p50 == pytest.approx(1000 * TPOT_S) and result.accuracy["rouge1"] == 38.8
+    assert result.tokens.output == summary["output_sequence_lengths"]["total"]
+    assert result.tpot_ms.p50 == pytest.approx(1000 * TPOT_S, rel=0.01)
+    assert result.accuracy["rouge1"] == 38.8
     assert [each.code for each in result.warnings] == ["token_count"]
     assert command("report", "own").status == 0
     assert "reference client" in Path("own/report.html").read_text()
