@@ -11,7 +11,7 @@ from mtp_engine.cpu.kernels.dispatch import BOARD_BYTES, OP_BYTES, OP_LINEAR, OP
 from mtp_engine.cpu.kernels.linear import LINEAR, STORE
 from mtp_engine.cpu.kernels.memory import FLOAT
 from mtp_engine.cpu.kernels.rowwise import ROWWISE
-from mtp_engine.cpu.kernels.tile import DOTS, FP32, GROUP, GROUP_BYTES, compile_tiles
+from mtp_engine.cpu.kernels.tile import DOTS, FP32, GROUP, GROUP_BYTES, compile_tiles, tile_rows
 from mtp_engine.cpu.weights import Matrix
 from mtp_engine.types import Floats
 
@@ -70,6 +70,7 @@ class Program:
             step_bytes=matrix.panels.strides[2],
             bias=matrix.bias,
             mode=mode,
+            tile_rows=tile_rows(matrix.storage),
         )
 
     def norm(self, rows: Counter, x: Floats, weight: Floats, eps: float, out: Floats) -> None:

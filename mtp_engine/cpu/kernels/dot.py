@@ -50,7 +50,7 @@ def _split(builder: ir.IRBuilder, words: ir.Value, bits: int) -> ir.Value:
     return builder.bitcast(words, ir.VectorType(ir.IntType(bits), words.type.count * 32 // bits))
 
 
-def unseen(builder: ir.IRBuilder, value: ir.Value, register: str) -> ir.Value:
+def _unseen(builder: ir.IRBuilder, value: ir.Value, register: str) -> ir.Value:
     """Pass a value through empty assembly, which LLVM cannot optimize across."""
     return builder.asm(
         ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], False
@@ -59,7 +59,7 @@ def unseen(builder: ir.IRBuilder, value: ir.Value, register: str) -> ir.Value:
 
 def high_mask(builder: ir.IRBuilder) -> ir.Value:
     """Hide the constant: LLVM would use a blend, which takes a port from the multiply-adds."""
-    return emit_splat(builder, unseen(builder, I32(-(1 << 16)), "r"))
+    return emit_splat(builder, _unseen(builder, I32(-(1 << 16)), "r"))
 
 
 def widen_bfloats(builder: ir.IRBuilder, pairs: ir.Value, high: ir.Value) -> list[ir.Value]:
@@ -102,7 +102,7 @@ def _pmaddwd(builder: ir.IRBuilder, x: ir.Value, w: ir.Value, sums: ir.Value) ->
     name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[sums.type.count]
     products = call(builder, name, sums.type, _split(builder, x, 16), _split(builder, w, 16))
     # LLVM would regroup the additions, and so run out of registers.
-    return unseen(builder, builder.add(sums, products), "v")
+    return _unseen(builder, builder.add(sums, products), "v")
 
 
 def _pmaddubsw(builder: ir.IRBuilder, x: ir.Value, w: ir.Value, sums: ir.Value) -> ir.Value:

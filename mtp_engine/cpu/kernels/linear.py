@@ -18,7 +18,7 @@ STORE, ADD, SWIGLU = range(3)
 LINEAR = layout(
     "kind", "rows", "x", "x_stride", "row_bytes", "out", "out_stride",
     "weights", "weights_stride", "storage", "panels", "depth", "step_bytes",
-    "bias", "bias_stride", "mode",
+    "bias", "bias_stride", "mode", "tile_rows",
 )  # fmt: skip
 
 _BLOCK_BYTES = 256 * 1024
@@ -48,15 +48,16 @@ def _swiglu(sums: int, rows: int, out: int, out_stride: int) -> None:
 def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int) -> None:
     panel_bytes = (op.depth + PLANES - 1) // PLANES * op.step_bytes  # in each plane
     panel = op.weights + index * panel_bytes
-    tiles = (last - first + TILE_ROWS - 1) // TILE_ROWS
+    tiles = (last - first + op.tile_rows - 1) // op.tile_rows
+    least, longer = divmod(last - first, tiles)
+    share, row = (op.step_bytes + tiles - 1) // tiles, first
+    part = (panel_bytes + tiles - 1) // tiles
     for tile in range(tiles):
-        row = first + (last - first) * tile // tiles
-        rows = first + (last - first) * (tile + 1) // tiles - row
+        rows = least + (tile < longer)
         if tiles == 1:
             ahead = panel + _STREAM_AHEAD, op.weights_stride, op.step_bytes
         else:  # each tile fetches its share of the next panel
-            share = (op.step_bytes + tiles - 1) // tiles
-            ahead = panel + panel_bytes + panel_bytes * tile // tiles, op.weights_stride, share
+            ahead = panel + panel_bytes + part * tile, op.weights_stride, share
         out = op.out + row * op.out_stride
         gated = op.mode == SWIGLU
         multiply_tile(
@@ -72,6 +73,7 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
         )
         if gated:
             _swiglu(scratch, rows, out + index * VECTOR_BYTES, op.out_stride)
+        row += rows
 
 
 @kernel

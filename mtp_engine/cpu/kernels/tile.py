@@ -83,6 +83,11 @@ _Sums = dict[tuple[int, int], ir.Value]
 """By row and half of the panel: the variable that holds a vector of sums."""
 
 
+def tile_rows(storage: int) -> int:
+    """Return the most rows of a tile. W8A8 is so fast that spilling its float sums shows."""
+    return min(TILE_ROWS, 8) if storage == W8A8 else TILE_ROWS
+
+
 class Operands(NamedTuple):
     """Addresses, and strides in bytes."""
 
@@ -185,7 +190,7 @@ class _Tile:
     def _sum_integers(self) -> _Sums:
         """Sum int8 products by group. A group's sums are exact, and too small to overflow."""
         builder, op = self._builder, self._op
-        sums = self._zeros(FLOATS, in_memory=2 * self._rows > TILE_ROWS)
+        sums = self._zeros(FLOATS)
         with cgutils.for_range(builder, self._groups()) as group:
             exact, x = self._zeros(INTS), self._inputs_of(group.index)
             end = _I64(GROUP_STEPS[self._storage])
@@ -203,25 +208,17 @@ class _Tile:
                 if self._storage == W8A8:
                     part = builder.fmul(part, self._input(x, row, end, ir.FloatType()))
                 builder.store(emit_fma(builder, part, by_half[half], builder.load(total)), total)
-        results = self._zeros(FLOATS)
         for (row, half), total in sums.items():
             scale = FLOATS(1.0)
             if self._storage == INT8:
                 scale = self._input(self._inputs_of(self._groups()), row, _I64(0), ir.FloatType())
             bias = emit_load(builder, _half_of(builder, op.bias, half))
-            builder.store(emit_fma(builder, builder.load(total), scale, bias), results[row, half])
-        return results
+            builder.store(emit_fma(builder, builder.load(total), scale, bias), total)
+        return sums
 
-    def _zeros(self, vector: ir.Type, in_memory: bool = False) -> _Sums:
-        """Make variables. Those that registers cannot hold go `in_memory`: spills are unaligned."""
+    def _zeros(self, vector: ir.Type) -> _Sums:
         builder = self._builder
-        if in_memory:
-            first = cgutils.alloca_once(builder, vector, size=len(self._places))
-            first.align = _CACHE_LINE
-            first = dot.unseen(builder, first, "r")
-            sums = {place: builder.gep(first, [I32(i)]) for i, place in enumerate(self._places)}
-        else:
-            sums = {place: cgutils.alloca_once(builder, vector) for place in self._places}
+        sums = {place: cgutils.alloca_once(builder, vector) for place in self._places}
         for total in sums.values():
             builder.store(vector(None), total)
         return sums
@@ -292,7 +289,7 @@ def emit_tiles(builder: ir.IRBuilder, storage: int, features: Set[str], op: Oper
         op = op._replace(panel_stride=step, ahead_plane_stride=op.plane_stride)
     done = builder.append_basic_block("done")
     switch = builder.switch(op.rows, done)
-    for rows in range(0 if PAIRS_PANELS and storage in PAIRED else 1, TILE_ROWS + 1):
+    for rows in range(0 if PAIRS_PANELS and storage in PAIRED else 1, tile_rows(storage) + 1):
         block = builder.append_basic_block()
         switch.add_case(_I64(rows), block)
         builder.position_at_end(block)
