@@ -28,7 +28,16 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
         yield "speculation", alone
         for prompts in given.prompts or [None]:
             yield "speculation", [*alone, "--dataset", prompts]
-    yield "quantization", ["--dataset", (given.prompts or [None])[-1]]
+    both: list[Word] = ["--llama-server", given.llama_server, "--openvino", given.openvino]
+    for modes, ggufs, exported in (
+        (["float32", "bfloat16"], given.gguf, given.openvino_fp16),
+        (["int8", "w8a8"], given.gguf_q8, given.openvino_int8),
+    ):
+        weights = ["--gguf", *(ggufs or [None]), "--openvino-model", exported]
+        yield "arithmetic", ["--modes", *modes, *both, *weights]
+    weights = ["--gguf", *(given.gguf_q8 or [None])]
+    weights += ["--openvino-model", given.openvino_fp16, given.openvino_int8]
+    yield "quantization", ["--dataset", (given.prompts or [None])[-1], *both, *weights]
     yield "startup", []
     yield "startup", ["--only=run", "--quantization=int8"]
     yield "startup", ["--only=bench"]
@@ -75,6 +84,9 @@ def main() -> int:
     add("--llama-server", metavar="PROGRAM", help="built for this CPU")
     add("--gguf", nargs="+", metavar="FILE", help="the default model in each 16-bit type to try")
     add("--gguf-q8", nargs=1, metavar="FILE", help="the same in Q8_0")
+    add("--openvino", metavar="VENV", help="an environment that has openvino-genai")
+    add("--openvino-fp16", metavar="DIR", help="the default model as optimum-cli exports it")
+    add("--openvino-int8", metavar="DIR", help="the same in int8")
     add("--prompts", nargs="+", metavar="FILE", help="data sets to speculate on")
     add("--aiperf", metavar="VENV", help="an environment that has it")
     add("--guidellm", metavar="VENV", help="an environment that has it")

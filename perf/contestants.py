@@ -1,8 +1,10 @@
 """Our engine and its peers, behind one interface. All decode greedily, with no prefix cache."""
 
 import json
+import os
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +13,19 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from mtp_engine import Completion, Engine, EngineConfig
+from mtp_engine.types import Floats
 from perf.workload import BENCHMARK, Timing, WorkItem
+
+MODES: dict[str, dict[str, Any]] = {
+    "float32": {},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"quantization": "int8"},
+    "w8a8": {"quantization": "w8a8"},
+}
+"""The cpu runner's options for each arithmetic."""
 
 
 class SingleStreamContestant(Protocol):
@@ -28,9 +41,9 @@ class Contestant(SingleStreamContestant, Protocol):
 class Ours:
     """Our engine. Not told a reply's length, it pays for drafts and steps past the stop."""
 
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, model: str = BENCHMARK.model, **options: Any) -> None:
         self.name = name
-        self.engine = Engine(BENCHMARK.model, EngineConfig(runner="cpu", **options))
+        self.engine = Engine(model, EngineConfig(runner="cpu", **options))
         self.engine.warm_up()
         self.ends: list[Completion] = []
 
@@ -68,6 +81,13 @@ class LlamaServer:
     def together(self, jobs: Sequence[WorkItem]) -> None:
         with ThreadPoolExecutor(2 * self._slots) as pool:
             list(pool.map(self._complete, jobs))
+
+    def likeliest(self, tokens: list[int], count: int) -> dict[int, float]:
+        """Return the logprobs of the likeliest next tokens. The server gives no logits."""
+        body = {"prompt": tokens, "n_predict": 1, "n_probs": count, "temperature": 0}
+        reply = _ask(self._port, "POST", "/completion", json.dumps(body))
+        places = reply.get("completion_probabilities")  # none if the token is part of a character
+        return {each["id"]: each["logprob"] for each in places[0]["top_logprobs"]} if places else {}
 
     def _complete(self, job: WorkItem) -> Any:
         body = {
@@ -121,6 +141,44 @@ def _is_ready(port: int) -> bool:
     with suppress(OSError):
         return bool(_ask(port, "GET", "/health").get("status") == "ok")
     return False
+
+
+class OpenVino:
+    """OpenVINO GenAI at its default precision, in a process of its own."""
+
+    def __init__(self, environment: Path, model: Path, threads: int, step_tokens: int) -> None:
+        self.name = f"OpenVINO, {model.name}, {step_tokens} tokens a step"
+        script = Path(__file__).with_name("openvino_peer.py")
+        self._process = subprocess.Popen(
+            [environment / "bin/python", "-I", script, model, str(threads), str(step_tokens)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"DO_NOT_TRACK": "1"},
+            text=True,
+        )
+
+    def alone(self, job: WorkItem) -> Timing:
+        first_token_s, decode_s = self._call("generate", [job[:2]])
+        return Timing(first_token_s, decode_s, job.new_tokens)
+
+    def together(self, jobs: Sequence[WorkItem]) -> None:
+        self._call("generate", [job[:2] for job in jobs])
+
+    def logits(self, tokens: list[int], outputs: int) -> Floats:
+        with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+            self._call("logits", tokens, outputs, file.name)
+            return np.asarray(np.load(file.name))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def _call(self, *request: Any) -> Any:
+        assert self._process.stdout
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        if not (reply := self._process.stdout.readline()):
+            raise RuntimeError(f"{self.name} has ended")
+        return json.loads(reply)
 
 
 class Transformers:

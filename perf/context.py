@@ -1,4 +1,4 @@
-"""Prefill of 512 tokens, and plain decoding after 4,000, against llama.cpp."""
+"""Prefill of 512 tokens, and plain decoding after 4,000, against the peers."""
 
 import itertools
 from contextlib import ExitStack
@@ -22,6 +22,7 @@ def main() -> None:
     ours = Ours("ours", **race.engine_options(args), speculative_steps=0)
     with ExitStack() as stack:
         everyone = [ours, *race.llama_variants(args, long, [1], stack)]
+        everyone += race.openvino_variants(args, stack)
         prefill = {n: 512_000 / r.ttft_ms for n, r in race.race_alone(everyone, short).items()}
         decode = {n: r.decode_rate for n, r in race.race_alone(everyone, long).items()}
     race.print_heading("Prefill", short, args.threads)

@@ -1,4 +1,4 @@
-"""Plain decoding against llama.cpp, transformers and the memory's bandwidth."""
+"""Plain decoding against llama.cpp, OpenVINO, transformers and the memory's bandwidth."""
 
 import argparse
 from contextlib import ExitStack
@@ -14,10 +14,11 @@ from perf.workload import BENCHMARK, WorkItem
 
 def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[WorkItem]) -> None:
     weights = Tensors.open(locate(BENCHMARK.model)).file_bytes()
-    if args.quantization == "int8":
+    if args.quantization != "none":
         weights = int8_bytes(weights // 2)
     with ExitStack() as stack:
         peers = race.llama_variants(args, jobs, [1], stack)
+        peers += race.openvino_variants(args, stack)
         peers += [Transformers(dtype, 1, args.threads) for dtype in args.dtypes]
         results = race.race_alone([MemoryLimit(weights, args.threads), ours, *peers], jobs)
     limit, rate = results.pop(MemoryLimit.name).decode_rate, results[ours.name].decode_rate
@@ -39,6 +40,7 @@ def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[WorkItem]) ->
 def offline(args: argparse.Namespace, ours: Ours, jobs: list[WorkItem]) -> None:
     with ExitStack() as stack:
         peers = race.llama_variants(args, jobs, args.slots, stack, ["-fa on --kv-unified"])
+        peers += race.openvino_variants(args, stack)
         peers += [Transformers(d, slots, args.threads) for d in args.dtypes for slots in args.slots]
         race.print_heading("Offline, one pass each", jobs, args.threads)
         rates = race.race_together([ours, *peers], jobs, 1)

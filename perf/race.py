@@ -14,7 +14,7 @@ from loadgen_harness.arguments import path
 from loadgen_harness.flags import whole
 from loadgen_harness.spec import QUANTIZATIONS
 from mtp_engine import host
-from perf.contestants import Contestant, SingleStreamContestant, llama_server
+from perf.contestants import Contestant, OpenVino, SingleStreamContestant, llama_server
 from perf.workload import BENCHMARK, SingleStream, Timing, WorkItem, load_prompts, make_jobs
 
 C = TypeVar("C")
@@ -22,15 +22,24 @@ _SETTLE_S = 0.1
 """The wait for the last contestant's threads to stop spinning."""
 
 
-def peer_flags(description: str | None) -> argparse.ArgumentParser:
+def model_flags(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--llama-server", type=path, metavar="PROGRAM", help="built for this CPU")
     add("--gguf", type=path, nargs="+", default=[], help="the model in each type to try")
+    add("--openvino", type=path, metavar="VENV", help="an environment that has openvino-genai")
+    add("--openvino-model", type=path, nargs="+", default=[], metavar="DIR", help="as exported")
+    add("--threads", type=whole(1), default=host.usable_cores())
+    return parser
+
+
+def peer_flags(description: str | None) -> argparse.ArgumentParser:
+    parser = model_flags(description)
+    add = parser.add_argument
+    add("--dtype", choices=("float32", "bfloat16"), help="of our engine")
     add("--quantization", choices=QUANTIZATIONS, default="none", help="of our engine")
     add("--dataset", default=BENCHMARK.dataset, metavar="FILE")
     add("--prompt-column", metavar="NAME")
-    add("--threads", type=whole(1), default=host.usable_cores())
     return parser
 
 
@@ -50,7 +59,7 @@ def common_flags(description: str | None) -> argparse.ArgumentParser:
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"threads": args.threads, "quantization": args.quantization}
+    return {"threads": args.threads, "dtype": args.dtype, "quantization": args.quantization}
 
 
 def load_jobs(args: argparse.Namespace, count: int) -> list[WorkItem]:
@@ -77,6 +86,18 @@ def llama_variants(
             llama_server(args.llama_server, gguf, tuning, count, context, args.threads)
         )
         for gguf, tuning, count in itertools.product(args.gguf, ("-fa on", "-fa off", *more), slots)
+    ]
+
+
+def openvino_variants(
+    args: argparse.Namespace, stack: contextlib.ExitStack, step_tokens: Sequence[int] = (256, 1024)
+) -> list[Contestant]:
+    """Start a process for each exported model and each limit on the tokens of a step."""
+    if bool(args.openvino) != bool(args.openvino_model):
+        sys.exit("error: --openvino and --openvino-model go together")
+    return [
+        stack.enter_context(contextlib.closing(OpenVino(args.openvino, model, args.threads, most)))
+        for model, most in itertools.product(args.openvino_model, step_tokens)
     ]
 
 
