@@ -22,6 +22,7 @@ def test_offline_in_both_modes(launch):
 
     assert both.status == 0, both.err
     assert (performance["backend"], performance["status"]) == ("local", "valid")
+    assert both.out.count(f"Faster      {performance['faster']}") == 1
     assert performance["tokens"] == accuracy["tokens"]
     assert accuracy["accuracy"]["gen_tok_len"] == accuracy["tokens"]["output"]
     assert accuracy["accuracy"]["rouge1"] > 0
