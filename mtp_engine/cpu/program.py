@@ -11,7 +11,7 @@ from mtp_engine.cpu.kernels.dispatch import BOARD_BYTES, OP_BYTES, OP_LINEAR, OP
 from mtp_engine.cpu.kernels.linear import LINEAR, STORE
 from mtp_engine.cpu.kernels.memory import FLOAT
 from mtp_engine.cpu.kernels.rowwise import ROWWISE
-from mtp_engine.cpu.kernels.tile import DOTS, FP32, GROUP, GROUP_BYTES, compile_tiles, tile_rows
+from mtp_engine.cpu.kernels.tile import DOTS, GROUP, GROUP_BYTES, compile_tiles, tile_rows
 from mtp_engine.cpu.weights import Matrix
 from mtp_engine.types import Floats
 
@@ -116,7 +116,6 @@ class Team:
         self._leader = address(self._board), address(self._scratch[0])
         self._closed = False
         self._wake_ups = [threading.Event() for _ in range(threads - 1)]
-        compile_tiles(FP32)  # for attention
         self.run(Program())  # compile here, not in every helper at once
         self._helpers = [
             threading.Thread(target=self._help, args=pair, name="kernel-helper", daemon=True)

@@ -19,6 +19,8 @@ from mtp_engine.cpu.kernels.simd import LANES
 from mtp_engine.cpu.kernels.tile import PANEL
 from mtp_engine.cpu.weights import Matrix, take_panels
 
+_FORMAT = source_digest(Path(__file__).parent)
+
 
 def cache_folder() -> Path:
     """Return the folder of the files. Unlike `Path.home`, this does not fail without a home."""
@@ -38,13 +40,13 @@ class RoundedFile:
             with path.open("rb") as file:
                 content.update(hashlib.file_digest(file, "sha256").digest())
         self._path = cache_folder() / f"{content.hexdigest()[:32]}-{storage}-x{LANES}.zip"
-        self._storage, self._format = storage, source_digest(Path(__file__).parent)
+        self._storage = storage
 
     def read(self) -> list[Matrix]:
         """Return the matrices in the order written, or none if the file is not fit to use."""
         with suppress(Exception), ZipFile(self._path) as archive:  # damage can raise anything
             index, arena = json.loads(archive.read("index.json")), Arena()
-            if index["format"] == self._format:
+            if index["format"] == _FORMAT:
                 shapes = enumerate(index["matrices"])
                 return [self._read_matrix(archive, arena, number, each) for number, each in shapes]
         return []
@@ -73,7 +75,7 @@ class RoundedFile:
             with tempfile.NamedTemporaryFile(dir=folder, prefix=f"{name}.", delete=False) as file:
                 try:
                     with ZipFile(file, "w") as archive:
-                        index = {"format": self._format, "matrices": shapes}
+                        index = {"format": _FORMAT, "matrices": shapes}
                         archive.writestr("index.json", json.dumps(index))
                         for number, each in enumerate(matrices):
                             parts = (

@@ -80,8 +80,7 @@ def compiled(storage, form, triple, features):
     values = dict.fromkeys(tile.Operands._fields, 0) | {
         "depth": GROUPS * tile.GROUP_STEPS[storage],
         "x_stride": ROWS * tile.GROUP_BYTES[storage],
-        "plane_stride": step,
-        "panel_stride": tile.PLANES * step,
+        "plane_stride": GROUPS * tile.GROUP_STEPS[storage] // tile.PLANES * step,
         "out_stride": tile.PANEL_BYTES,
     }
     op = {name: whole(value) for name, value in values.items()}
@@ -127,6 +126,7 @@ def as_bfdot(buffer):
     x = np.frombuffer(buffer, bfloat16, GROUPS * ROWS * GROUP, X).astype(np.float64)
     x = x.reshape(GROUPS, ROWS, -1, 2).swapaxes(1, 2).reshape(-1, ROWS, 1, 2)
     weights = np.frombuffer(buffer, bfloat16, GROUPS * GROUP * PANEL, WEIGHTS).astype(np.float64)
+    weights = weights.reshape(tile.PLANES, -1, PANEL, 2).swapaxes(0, 1)
     sums = np.zeros((ROWS, PANEL))
     for inputs, pairs in zip(x, weights.reshape(-1, PANEL, 2), strict=True):
         sums = to_odd(sums + to_odd((inputs * pairs).sum(axis=2)))

@@ -55,9 +55,9 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
     for tile in range(tiles):
         rows = least + (tile < longer)
         if tiles == 1:
-            ahead = panel + _STREAM_AHEAD, op.weights_stride, op.step_bytes
+            ahead = panel + _STREAM_AHEAD, op.step_bytes
         else:  # each tile fetches its share of the next panel
-            ahead = panel + panel_bytes + part * tile, op.weights_stride, share
+            ahead = panel + panel_bytes + part * tile, share
         out = op.out + row * op.out_stride
         gated = op.mode == SWIGLU
         multiply_tile(
@@ -65,7 +65,7 @@ def _multiply_panel(op: Record, index: int, first: int, last: int, scratch: int)
             rows,
             op.depth,
             (op.x + row * op.row_bytes, op.x_stride),
-            (panel, op.weights_stride, op.step_bytes),
+            (panel, op.weights_stride),
             op.bias + index * op.bias_stride,
             (scratch, PANEL_BYTES) if gated else (out + index * PANEL_BYTES, op.out_stride),
             int64(op.mode == ADD),
@@ -85,11 +85,11 @@ def _multiply_pair(op: Record, index: int, gap: int, scratch: int) -> None:
         op.storage,
         op.depth,
         (op.x, op.x_stride),
-        (panel, op.weights_stride, op.step_bytes),
+        (panel, op.weights_stride),
         op.bias + index * op.bias_stride,
         (scratch, PANEL_BYTES) if gated else (op.out + index * PANEL_BYTES, gap * PANEL_BYTES),
         int64(op.mode == ADD),
-        panel + _STREAM_AHEAD,
+        (panel + _STREAM_AHEAD, op.step_bytes),
         (gap * panel_bytes, gap * op.bias_stride),
     )
     if gated:

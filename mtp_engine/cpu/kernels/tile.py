@@ -1,4 +1,4 @@
-"""The one matrix product, shared by linear layers and attention.
+"""The matrix product of linear layers.
 
 A tile is up to `TILE_ROWS` rows times a panel of `PANEL` columns. The sums stay in registers as
 the panel streams past. Every sum runs over the depth in order, so a row's result does not depend
@@ -99,13 +99,11 @@ class Operands(NamedTuple):
     """Between rows, or between groups if the rows are rounded."""
     panel: ir.Value
     plane_stride: ir.Value
-    panel_stride: ir.Value
     bias: ir.Value
     out: ir.Value
     out_stride: ir.Value
     accumulate: ir.Value
     ahead: ir.Value
-    ahead_plane_stride: ir.Value
     ahead_stride: ir.Value
     panel_gap: ir.Value
     """From the first panel of a pair to the second, and from what is prefetched for each."""
@@ -159,9 +157,8 @@ class _Tile:
             (row, half): _half_of(builder, _row_of(builder, op.out, op.out_stride, row), half)
             for row, half in self._places
         }
-        if self._storage != FP32:  # attention's outputs are near at hand
-            for address in outputs.values():
-                emit_prefetch(builder, address)
+        for address in outputs.values():
+            emit_prefetch(builder, address)
         sums = self._sum_integers() if self._storage in (INT8, W8A8) else self._sum_floats()
         with builder.if_then(builder.icmp_signed("!=", op.accumulate, _I64(0))):
             for place, total in sums.items():
@@ -262,7 +259,7 @@ class _Tile:
         builder, op = self._builder, self._op
         start = builder.add(op.panel, builder.mul(plane, op.plane_stride))
         start = _row_of(builder, start, op.panel_gap, panel)
-        offset = builder.mul(place, op.panel_stride)
+        offset = builder.mul(place, _I64(PANEL * _ELEMENT_BYTES[self._storage]))
         weights = _widen(builder, self._storage, start, offset, self._high)
         for row in range(self._rows):
             value = self._input(x[0], row, x[1], I32 if self._dot else ir.FloatType())
@@ -273,7 +270,7 @@ class _Tile:
 
     def _prefetch(self, place: ir.Value, plane: int, panel: int) -> None:
         builder, op = self._builder, self._op
-        start = _row_of(builder, op.ahead, op.ahead_plane_stride, plane)
+        start = _row_of(builder, op.ahead, op.plane_stride, plane)
         start = _row_of(builder, start, op.panel_gap, panel)
         first = _at(builder, start, builder.mul(place, op.ahead_stride), ir.IntType(8))
         for offset in range(0, PANEL * _ELEMENT_BYTES[self._storage], _CACHE_LINE):
@@ -284,9 +281,6 @@ class _Tile:
 def emit_tiles(builder: ir.IRBuilder, storage: int, features: Set[str], op: Operands) -> None:
     """Write the code for one kind of panel and any number of rows, for a CPU with `features`."""
     form = dot.best_dot(DOTS[storage], features) if storage in DOTS else None
-    if storage != FP32:  # only attention has other strides, and constants save registers
-        step = _I64(PANEL * _ELEMENT_BYTES[storage])
-        op = op._replace(panel_stride=step, ahead_plane_stride=op.plane_stride)
     done = builder.append_basic_block("done")
     switch = builder.switch(op.rows, done)
     for rows in range(0 if PAIRS_PANELS and storage in PAIRED else 1, tile_rows(storage) + 1):
@@ -309,6 +303,7 @@ def _tiles(context: Any, storage: Any, operands: Any) -> Any:
 
 
 _OPERAND_TYPES = [types.int64] * len(Operands._fields)
+_DIGEST = f"{source_digest()} {sorted(FEATURES)}"
 _TABLE_NAME = "mtp_engine_tiles"
 _TABLE = np.zeros(len(_ELEMENTS), np.int64)
 """Where the code for each kind of panel is. Kernels that call through this compile none of it."""
@@ -318,10 +313,10 @@ binding.add_symbol(_TABLE_NAME, _TABLE.ctypes.data)
 @cache
 def compile_tiles(storage: int) -> object:
     """Make a kind of panel ready to multiply. The result is cached, which keeps its code alive."""
-    digest = f"{source_digest()} {sorted(FEATURES)}"
+    digest = _DIGEST
 
-    def tiles(a, b, c, d, e, f, g, h, i, j, k, m, n, p, q, r):  # type: ignore[no-untyped-def]
-        _tiles(storage, (a, b, c, d, e, f, g, h, i, j, k, m, n, p, q, r))
+    def tiles(a, b, c, d, e, f, g, h, i, j, k, m, n, p):  # type: ignore[no-untyped-def]
+        _tiles(storage, (a, b, c, d, e, f, g, h, i, j, k, m, n, p))
         _ = digest
 
     tiles.__qualname__ += f"_{storage}_x{LANES}"  # gives each its own cache files
@@ -346,20 +341,20 @@ def multiply_tile(
     rows: int,
     depth: int,
     x: tuple[int, int],
-    panel: tuple[int, int, int],
+    panel: tuple[int, int],
     bias: int,
     out: tuple[int, int],
     accumulate: int,
-    ahead: tuple[int, int, int],
+    ahead: tuple[int, int],
 ) -> None:
     """Compute out = bias + x @ panel, added to what `out` held if `accumulate`.
 
-    Pairs are (address, stride in bytes), and a panel is (address, plane stride, place stride).
-    `ahead` is a panel to prefetch meanwhile.
+    Pairs are (address, stride in bytes), and a panel's stride is that of its planes. `ahead` is
+    where to prefetch meanwhile in the first plane, and how far to move on at each place.
     """
     _call_tiles(
-        storage, rows, depth, x[0], x[1], panel[0], panel[1], panel[2], bias,
-        out[0], out[1], accumulate, ahead[0], ahead[1], ahead[2], 0, 0,
+        storage, rows, depth, x[0], x[1], panel[0], panel[1], bias,
+        out[0], out[1], accumulate, ahead[0], ahead[1], 0, 0,
     )  # fmt: skip
 
 
@@ -368,11 +363,11 @@ def multiply_pair(
     storage: int,
     depth: int,
     x: tuple[int, int],
-    panel: tuple[int, int, int],
+    panel: tuple[int, int],
     bias: int,
     out: tuple[int, int],
     accumulate: int,
-    ahead: int,
+    ahead: tuple[int, int],
     gaps: tuple[int, int],
 ) -> None:
     """Multiply one row by two `PAIRED` panels, giving two rows of `out`.
@@ -380,6 +375,6 @@ def multiply_pair(
     `gaps` lead from the first panel and its bias to the second's.
     """
     _call_tiles(
-        storage, 0, depth, x[0], x[1], panel[0], panel[1], panel[2], bias,
-        out[0], out[1], accumulate, ahead, panel[1], panel[2], gaps[0], gaps[1],
+        storage, 0, depth, x[0], x[1], panel[0], panel[1], bias,
+        out[0], out[1], accumulate, ahead[0], ahead[1], gaps[0], gaps[1],
     )  # fmt: skip
