@@ -41,9 +41,10 @@ def print_against_best(rates: dict[str, list[float]], peers: Sequence[Contestant
 
 
 def prefill(ours: list[Ours], peers: list[Contestant], jobs: list[WorkItem]) -> None:
+    """The first job is not counted: OpenVINO compiles kernels for each new shape."""
     results = race.race_alone([*ours, *peers], jobs)
     rates = {
-        name: [len(jobs[0].prompt) / timing.first_token_s for timing in result.timings]
+        name: [len(jobs[0].prompt) / timing.first_token_s for timing in result.timings[1:]]
         for name, result in results.items()
     }
     print_against_best(rates, peers)
@@ -75,13 +76,13 @@ def main() -> None:
     add("--prefill", type=whole(1), default=512, metavar="TOKENS")
     add("--offline", type=whole(4), nargs=3, default=[32, 100, 64], metavar=("N", "IN", "OUT"))
     args = parser.parse_args()
-    alone, together = random_jobs(args.rounds, args.prefill, 1), random_jobs(*args.offline)
+    alone, together = random_jobs(1 + args.rounds, args.prefill, 1), random_jobs(*args.offline)
     options = {"model": args.model, "threads": args.threads, "speculative_steps": 0}
     ours = [Ours(f"ours, {mode}", **options, **MODES[mode]) for mode in args.modes]
     with ExitStack() as stack:
         openvino = race.openvino_variants(args, stack)
         with ExitStack() as servers:
-            race.print_heading(f"Prefill of {args.model}", alone, args.threads)
+            race.print_heading(f"Prefill of {args.model}", alone[1:], args.threads)
             prefill(ours, [*race.llama_variants(args, alone, [1], servers), *openvino], alone)
         llamas = race.llama_variants(
             args, together, [len(together)], stack, ["-fa on --kv-unified"]
