@@ -57,10 +57,13 @@ class RayCluster:
             text=True,
         )
 
-    def wait_until_ready(self):
-        self.address, pid = self.owner.stdout.readline().split()
+    def has_started(self):
+        if not (line := self.owner.stdout.readline()):
+            return False
+        self.address, pid = line.split()
         assert self.address.startswith("127.0.0.1:")
         self.second_node = psutil.Process(int(pid))
+        return True
 
     def wait_until_no_actor_is_left(self):
         deadline = time.monotonic() + 120
@@ -96,12 +99,16 @@ def kill_with_children(parent):
 
 @contextmanager
 def ray_cluster():
-    # pytest's folders are too deep for the path of a socket.
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        cluster = RayCluster(Path(folder))
-        try:
-            cluster.wait_until_ready()
-            yield cluster
-        finally:
-            kill_with_children(cluster.owner)
-            cluster.owner.communicate()
+    # Ray gives a node a fixed 30 s to start, which a busy machine can miss.
+    for _ in range(3):
+        # pytest's folders are too deep for the path of a socket.
+        with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+            cluster = RayCluster(Path(folder))
+            try:
+                if cluster.has_started():
+                    yield cluster
+                    return
+            finally:
+                kill_with_children(cluster.owner)
+                cluster.owner.communicate()
+    raise RuntimeError("Ray did not start; its errors are in the captured output")
