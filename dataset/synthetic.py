@@ -78,7 +78,8 @@ def _one_token_words(tokenizer: Tokenizer) -> dict[int, str]:
             words[f" {match[1]}"] = None
             if len(words) == _MOST_WORDS:
                 break
-    lead, found, left = tokenizer.encode("a", add_special_tokens=False), {}, iter(words)
+    lead, left = tokenizer.encode("a", add_special_tokens=False), iter(words)
+    found: dict[int, str] = {}
     while batch := list(islice(left, _WORDS_AT_ONCE)):
         encoded = tokenizer([f"a{word}" for word in batch], add_special_tokens=False)["input_ids"]
         found |= {ids[-1]: w for w, ids in zip(batch, encoded, strict=True) if ids[:-1] == lead}
