@@ -101,6 +101,9 @@ def find_steady_state(
     series = {f"tpot_p{rank}": [ms[len(ms) * rank // 100] for ms in tpots] for rank in (50, 90)}
     medians = series["tpot_p50"]
     first = _slow_start(medians)
+    # A slow request holds its user until it ends, which lowers the throughput of a short block.
+    slow_until_s = max((each.done_s for each in ordered[: first * size]), default=-math.inf)
+    first += sum(block[size // 2].scheduled_s < slow_until_s for block in blocks[first:])
     if len(blocks) - first < FEWEST_BLOCKS:
         return SteadyState(status="insufficient_passes")
     trends = {name: _trend(values[first:]) for name, values in series.items()}

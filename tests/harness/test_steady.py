@@ -73,6 +73,15 @@ def test_the_first_plateau_counts_and_a_faster_one_after_it_is_flagged(seed):
     assert steady.window.duration_s < 270 and steady.anomaly == pytest.approx(-0.4, abs=0.03)
 
 
+def test_the_window_waits_for_the_slow_requests_to_end():
+    records = closed_loop(0, lambda at_s: 1 + 9 * (at_s < 10), users=16)
+    slow_until_s = max(record.done_s for record in records if record.scheduled_s < 10)
+
+    steady = find_steady_state(records, 16, 100)
+
+    assert slow_until_s - 2 < steady.steady_window.start_s < slow_until_s + 2
+
+
 def test_a_growing_queue_only_warns():
     steady = steady_state(closed_loop(0, queue_s=lambda at_s: at_s / RUN_S))
 
