@@ -10,7 +10,8 @@ from mtp_engine.runner import HostRunner, PassCosts, Span
 
 _ROWS = 1, 4, 8, 16, 32
 _CONTEXT = 256
-_ROUNDS, _PATIENCE_S = 3, 0.2
+_PATIENCE_S = 0.1
+_HEAD_ROUNDS = 3
 
 
 def measure_costs(runner: HostRunner) -> PassCosts:
@@ -20,18 +21,17 @@ def measure_costs(runner: HostRunner) -> PassCosts:
     pages = [0] * -(-end // capacity.page_size)
     rows = sorted({min(count, capacity.outputs, end) for count in _ROWS})
     spans = [[Span([0] * count, end - count, pages, count)] for count in rows]
-    passes: list[Callable[[], object]] = [partial(runner.forward, each) for each in spans]
-    features = runner.forward(spans[0]).features.copy()  # also wakes the threads
+    passes = [partial(runner.forward, each) for each in spans]
+    # A first use can spend far longer on touching memory than on the pass, so none counts alone.
+    best = np.minimum(*([_seconds(run) for run in passes] for _ in range(2)))
+    if best.sum() < _PATIENCE_S:  # long passes are steadier, and would delay the start
+        best = np.minimum(best, [_seconds(run) for run in passes])
+    best = np.minimum.accumulate(best[::-1])[::-1]  # noise only adds, and no row is free
+    head = 0.0
     if runner.head:
-        passes.append(partial(runner.head.draft, spans[0], features))
-    best = np.full(len(passes), np.inf)
-    for done in range(1, _ROUNDS + 1):
-        best = np.minimum(best, list(map(_seconds, passes)))
-        if done * best.sum() > _PATIENCE_S:  # long passes are steadier, and would delay the start
-            break
-    best /= best[0]
-    head = float(best[-1]) if runner.head else 0.0
-    return PassCosts(rows, np.maximum.accumulate(best[: len(rows)]).tolist(), head)
+        draft = partial(runner.head.draft, spans[0], runner.forward(spans[0]).features.copy())
+        head = min(_seconds(draft) for _ in range(_HEAD_ROUNDS))
+    return PassCosts(rows, (best / best[0]).tolist(), head / float(best[0]))
 
 
 def _seconds(run: Callable[[], object]) -> float:

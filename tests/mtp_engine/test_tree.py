@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mtp_engine import Engine, EngineConfig, ModelError, SamplingParams
+from mtp_engine.costs import measure_costs
 from mtp_engine.runner import PassCosts, Span
 from tests.mtp_engine import tiny
 
@@ -107,6 +108,19 @@ def test_a_tree_is_the_default_unless_steps_are_given(tiny_engine):
     assert tiny_engine(speculative_steps=None, draft_head=None).config.draft_tree == 0
     costs = tiny_engine(speculative_steps=None, draft_tree=2, max_batch_size=1)._runner.costs
     assert (costs.rows, costs.passes[0]) == ([1, 3], 1)
+
+
+def test_slow_first_passes_do_not_spoil_the_costs(tiny_engine, monkeypatch):
+    runner, seen = tiny_engine(speculative_steps=None)._runner, set()
+
+    def seconds(run):
+        is_first = run not in seen
+        seen.add(run)
+        rows = len(run.args[0][0].tokens)
+        return 100 * is_first + (9 + rows if run.func == runner.forward else 0.5)
+
+    monkeypatch.setattr("mtp_engine.costs._seconds", seconds)
+    assert measure_costs(runner) == PassCosts([1, 4, 8, 16, 32], [1, 1.3, 1.7, 2.5, 4.1], 0.05)
 
 
 def test_costs_are_interpolated_and_then_proportional():
