@@ -39,6 +39,7 @@ def measure(args: argparse.Namespace, variant: str, tasks: dict[str, list[list[i
         runner="cpu",
         threads=args.threads,
         quantization=args.quantization,
+        dtype=args.dtype,
         draft_head=args.draft_head,
         prompt_lookup=not variant.endswith("head"),
     )
@@ -74,6 +75,7 @@ def main() -> None:
     add("--row-cost", type=float, metavar="SHARE", help="of a one-row pass (default: measured)")
     add("--draft-head", metavar="DIR")
     add("--quantization", choices=QUANTIZATIONS, default="none")
+    add("--dtype", choices=("float32", "bfloat16"))
     add("--threads", type=whole(1))
     args = parser.parse_args()
     tasks = load_tasks(args.dataset, None, args.prompts, args.by_task)
