@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -31,20 +32,42 @@ def cache_folder() -> Path:
 class RoundedFile:
     """A zip file, named after the checkpoint's content. Its checksums reveal any damage.
 
-    Its `format` is a hash of the code that wrote it, and any other code replaces it.
+    Its `format` is a hash of the code that wrote it, and any other code replaces it. A link
+    named after the checkpoint's inodes and times saves hashing files that have not been touched.
     """
 
     def __init__(self, tensors: Tensors, storage: int) -> None:
-        content = hashlib.sha256()
-        for path in (tensors.folder / "config.json", *tensors.shards()):
-            with path.open("rb") as file:
-                content.update(hashlib.file_digest(file, "sha256").digest())
-        self._path = cache_folder() / f"{content.hexdigest()[:32]}-{storage}-x{LANES}.zip"
+        self._sources = tensors.folder / "config.json", *tensors.shards()
         self._storage = storage
+        stats = (path.stat() for path in self._sources)
+        marks = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+        self._link = self._named(repr((self._sources, marks)).encode(), "link")
+
+    @cached_property
+    def _path(self) -> Path:
+        digests = b""
+        for path in self._sources:
+            with path.open("rb") as file:
+                digests += hashlib.file_digest(file, "sha256").digest()
+        return self._named(digests, "zip")
+
+    def _named(self, key: bytes, suffix: str) -> Path:
+        name = hashlib.sha256(key).hexdigest()[:32]
+        return cache_folder() / f"{name}-{self._storage}-x{LANES}.{suffix}"
+
+    def _make_link(self) -> None:
+        with suppress(OSError):
+            self._link.unlink(missing_ok=True)
+            self._link.symlink_to(self._path.name)
 
     def read(self) -> list[Matrix]:
         """Return the matrices in the order written, or none if the file is not fit to use."""
-        with suppress(Exception), ZipFile(self._path) as archive:  # damage can raise anything
+        if not (matrices := self._read(self._link)) and (matrices := self._read(self._path)):
+            self._make_link()
+        return matrices
+
+    def _read(self, path: Path) -> list[Matrix]:
+        with suppress(Exception), ZipFile(path) as archive:  # damage can raise anything
             index, arena = json.loads(archive.read("index.json")), Arena()
             if index["format"] == _FORMAT:
                 shapes = enumerate(index["matrices"])
@@ -87,5 +110,6 @@ class RoundedFile:
                                 archive.writestr(f"{number}/{key}", np.asarray(part).tobytes())
                     file.flush()
                     Path(file.name).replace(self._path)
+                    self._make_link()
                 finally:
                     Path(file.name).unlink(missing_ok=True)

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from zipfile import ZipFile
@@ -226,6 +227,14 @@ def test_a_second_start_reads_the_rounded_weights(start):
         assert start(mode) == (states, False)
 
 
+def test_files_are_hashed_again_only_after_they_are_touched(start, tmp_path, monkeypatch):
+    states, _ = start()
+    (tmp_path / "model" / "model.safetensors").touch()
+    assert start() == (states, False)
+    monkeypatch.delattr(hashlib, "file_digest")
+    assert start() == (states, False)
+
+
 def test_changed_weights_are_rounded_again(start, tmp_path):
     before, _ = start()
     weights = tmp_path / "model" / "model.safetensors"
@@ -238,7 +247,7 @@ def test_changed_weights_are_rounded_again(start, tmp_path):
 @pytest.mark.parametrize("damage", ["empty", "cut", "one bit", "other code"])
 def test_a_file_that_is_not_fit_to_use_is_replaced(start, tmp_path, damage):
     states, _ = start()
-    (file,) = (tmp_path / "cache").iterdir()
+    (file,) = (tmp_path / "cache").glob("*.zip")
     file.with_name(f"{file.name}.unfinished").touch()
     with ZipFile(file) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
@@ -252,7 +261,7 @@ def test_a_file_that_is_not_fit_to_use_is_replaced(start, tmp_path, damage):
         content[content.index(members["2/1"])] ^= damage == "one bit"
         file.write_bytes(content[: {"empty": 0, "cut": len(content) // 2}.get(damage)])
     assert [start(), start()] == [(states, True), (states, False)]
-    assert list(file.parent.iterdir()) == [file]
+    assert sorted(each.suffix for each in file.parent.iterdir()) == [".link", ".zip"]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(start, tmp_path):
