@@ -23,7 +23,7 @@ def measure_costs(runner: HostRunner) -> PassCosts:
     spans = [[Span([0] * count, end - count, pages, count)] for count in rows]
     passes = [partial(runner.forward, each) for each in spans]
     # A first use can spend far longer on touching memory than on the pass, so none counts alone.
-    best = np.minimum(*([_seconds(run) for run in passes] for _ in range(2)))
+    best = np.min([[_seconds(run) for run in passes] for _ in range(2)], axis=0)
     if best.sum() < _PATIENCE_S:  # long passes are steadier, and would delay the start
         best = np.minimum(best, [_seconds(run) for run in passes])
     best = np.minimum.accumulate(best[::-1])[::-1]  # noise only adds, and no row is free

@@ -1,7 +1,8 @@
-"""What a draft tree, a chain and delayed sampling buy, against plain decoding and llama.cpp."""
+"""What a draft tree, a chain and delayed sampling buy, against plain decoding and the peers."""
 
 import argparse
 from contextlib import ExitStack
+from typing import Any
 
 from loadgen_harness.flags import whole
 from mtp_engine.tree import DEFAULT_NODES
@@ -19,7 +20,7 @@ _LLAMA_LOOKUPS = [
 
 def contestants(args: argparse.Namespace) -> list[Ours]:
     """Return the contestants, of which the first drafts a tree."""
-    variants: dict[str, dict[str, object]] = {
+    variants: dict[str, dict[str, Any]] = {
         "tree": {"draft_tree": args.draft_tree},
         f"chain of {args.steps}": {"speculative_steps": args.steps},
         "plain": {"speculative_steps": 0},
@@ -46,7 +47,7 @@ def single_stream(
 ) -> None:
     with ExitStack() as stack:
         llamas = race.llama_variants(args, jobs, [1], stack, _LLAMA_LOOKUPS)
-        results = race.race_alone([*ours, *llamas], jobs)
+        results = race.race_alone([*ours, *llamas, *race.openvino_variants(args, stack)], jobs)
     best = results[ours[0].name]
     race.print_heading(f"Single stream, {task}", jobs, args.threads)
     race.print_table(
