@@ -41,8 +41,8 @@ class Contestant(SingleStreamContestant, Protocol):
 class Ours:
     """Our engine. Not told a reply's length, it pays for drafts and steps past the stop."""
 
-    def __init__(self, name: str, model: str = BENCHMARK.model, **options: Any) -> None:
-        self.name = name
+    def __init__(self, name: str, **options: Any) -> None:
+        self.name, model = name, options.pop("model", BENCHMARK.model)
         self.engine = Engine(model, EngineConfig(runner="cpu", **options))
         self.engine.warm_up()
         self.ends: list[Completion] = []

@@ -25,7 +25,7 @@ class Program:
         self._operands: list[NDArray[Any]] = []  # the table holds only their addresses
         self.address = address(self._table)
         self.length = 0
-        self._rounded: dict[tuple[int, int, int], Floats] = {}
+        self._rounded: dict[tuple[int, ...], Floats] = {}
 
     def __add__(self, other: "Program") -> "Program":
         both = Program()

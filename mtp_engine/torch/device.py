@@ -50,8 +50,8 @@ class Device:
     def has_bfloat16(self) -> bool:
         """Tell whether the hardware computes in bfloat16. Older GPUs emulate it, or fail."""
         if self.name == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-        return self.name == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        return self.name == "mps" and bool(torch.backends.mps.is_macos_or_newer(14, 0))
 
     def default_dtype(self, stored: str) -> str:
         """Choose a checkpoint's own dtype on a GPU that has it. float16 could overflow instead."""
