@@ -31,8 +31,8 @@ def _own_rounded_weights(tmp_path_factory):
 def group_of(item):
     """A file's tests share its fixtures, and those of a server share that server."""
     file = item.path.relative_to(TESTS).as_posix()
-    if file.startswith("real_servers/"):
-        return item.callspec.params["server"]
+    if file.startswith("real_servers/") and hasattr(item, "callspec"):
+        return item.callspec.params.get("server", file)
     return SERVER if file.startswith(f"{SERVER}/") else file
 
 
