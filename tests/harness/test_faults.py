@@ -204,8 +204,8 @@ def test_errors_in_the_log_overrule_a_valid_verdict(run, monkeypatch):
     monkeypatch.setattr(
         LoadGen,
         "complete",
-        lambda self, query, record, ids: complete(
-            self, query, replace(record, output_tokens=1), ids[:1]
+        lambda self, query, record, ids, text: complete(
+            self, query, replace(record, output_tokens=1), ids[:1], text
         ),
     )
     outcome = run()

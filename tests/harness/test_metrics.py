@@ -7,7 +7,7 @@ from loadgen_harness.result import LatencyStats, RequestRecord
 
 def test_percentiles_follow_loadgens_rule():
     assert latency_stats(range(200, 0, -1)) == LatencyStats(100.5, 101, 181, 199, 200, p95=191)
-    assert latency_stats([1, None, 3]) == LatencyStats(2, 3, 3, 3, 3)
+    assert latency_stats([1, None, 3]) == LatencyStats(2, 3, 3, 3, 3, p95=3)
     assert latency_stats([]) is None
 
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from accuracy.text.thinking import after_thinking
 from backends import Chunk, Usage
 from mtp_engine.server.errors import ApiError
-from mtp_engine.server.schema import Message
+from mtp_engine.server.schema import ChatBody, Message
 from mtp_engine.server.vocabulary import Vocabulary
 from tests.backends.fake_server import completion, models, serving
 from tests.harness.scripted import EOS, ScriptedBackend
@@ -139,9 +139,12 @@ def test_a_variable_that_the_template_lacks_is_a_warning_and_no_deviation(run):
 def test_serve_applies_template_variables_but_takes_no_other_template(model):
     vocabulary, messages = Vocabulary(str(model)), [Message("user", "w10")]
 
-    assert vocabulary.encode_chat(messages, {"enable_thinking": False}) == [1, 10, 3, 99]
+    def encode(**variables):
+        return vocabulary.encode_chat(ChatBody(messages=messages, chat_template_kwargs=variables), 9)
+
+    assert encode(enable_thinking=False) == ([1, 10, 3, 99], "")
     with pytest.raises(ApiError, match="chat_template"):
-        vocabulary.encode_chat(messages, {"chat_template": "w5"})
+        encode(chat_template="w5")
 
 
 def test_sampling_flags_reach_each_request_and_lift_the_targets(run):

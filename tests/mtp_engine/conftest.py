@@ -21,7 +21,8 @@ def runner(request):
 
 
 @pytest.fixture
-def open_engine(runner):
+def open_engine(runner, monkeypatch):
+    tiny.fix_costs(monkeypatch)
     with contextlib.ExitStack() as stack:
         yield lambda model, **options: stack.enter_context(
             Engine(str(model), EngineConfig(**tiny.RUNNERS[runner] | options))

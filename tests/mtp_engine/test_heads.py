@@ -181,7 +181,7 @@ def test_eagle3_logits_match_torch(variant, taps, settings, layer, tmp_path, ope
         torch.save(tensors, tmp_path / "head/pytorch_model.bin")
     check_draft_logits(open_engine, tmp_path, oracle, draft_head=str(tmp_path / "head"))
 
-    engine = open_engine(tmp_path / "model", draft_head=str(tmp_path / "head"))
+    engine = open_engine(tmp_path / "model", draft_head=str(tmp_path / "head"), draft_tree=0)
     assert engine.config.draft_layers == (taps or None)
     drafted = []
     tiny.watch_drafts(engine, lambda known, drafts: drafted.append(drafts))

@@ -66,7 +66,8 @@ def test_a_breakage_is_found_by_its_rule_and_no_other(tmp_path, breakage):
 
 
 def test_every_rule_is_tested_and_documented():
-    assert {breakage.rule for breakage in BREAKAGES} == set(Rule) - {Rule.POWER}
+    of_bundles = {Rule.ENDPOINTS, Rule.STEADY_STATE}  # test_pareto_client.py breaks these.
+    assert {breakage.rule for breakage in BREAKAGES} == set(Rule) - {Rule.POWER} - of_bundles
     manual = (PROJECT / "docs/submitting.md").read_text()
     assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) >= set(Rule)
 
