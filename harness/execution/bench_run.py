@@ -42,7 +42,7 @@ from loadgen_harness.spec import TrafficSpec
 from loadgen_harness.steady import SteadyState, block_size, find_steady_state
 
 _DEFAULT_PERCENTILE = 99.0
-_NOTABLE_SHARE, _NOTABLE_HOLD_S = 0.1, 0.005
+_NOTABLE_SHARE, _NOTABLE_HOLD_S = 0.02, 0.005
 _NOT_OF_A_BENCH = ("round", "scorer", "accuracy_targets", "accuracy_ceilings", "self_sized")
 _STILL_MATTER = ("overlong", "refused_field")
 """The deviations that would distort any measurement, and not only break a benchmark's rules."""
@@ -207,9 +207,10 @@ class BenchRun(Run):
         if held_s > max(_NOTABLE_SHARE * busy_s, _NOTABLE_HOLD_S * len(records)):
             yield Finding(
                 "client_bottleneck",
-                f"the harness was the bottleneck: templating live replies delayed later turns by "
+                f"the harness was the bottleneck: making and sending requests delayed them by "
                 f"{held_s:,.1f} s in all, beside {busy_s:,.1f} s of latency, so the load was "
-                "lighter than asked. Give it cores of its own, or use --history recorded",
+                "lighter than asked. Give it cores of its own"
+                + (", or use --history recorded" if self.source.traffic.is_live else ""),
             )
         if self.steady and self.steady.problem:
             yield Finding("not_steady", self.steady.problem)

@@ -179,12 +179,16 @@ async def _send(session: Session, run: Run, workload: Workload) -> LoadVerdict:
 def short_collections() -> Iterator[None]:
     """Keep the garbage collector off the tokenizer's and the data's objects.
 
-    Walking them would hold up the timestamps for a tenth of a second.
+    Walking them would hold up the timestamps for a tenth of a second. It also runs seldom, since
+    most objects are tokens' times, which are freed without it.
     """
+    thresholds = gc.get_threshold()
     gc.freeze()
+    gc.set_threshold(100_000)
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
 
 

@@ -147,7 +147,7 @@ class ConversationSource(LoadSource):
         self.cut_short: list[str] = []
         """Why each conversation with a live history ended before its last turn."""
         self.held_back_s = 0.0
-        """How long live turns waited for their prompts, in all. It is in no latency."""
+        """How long requests waited for the harness, in all, where that is in no latency."""
         self._due: asyncio.Queue[Query | None] = asyncio.Queue()
         self._ready: deque[asyncio.Future[Conversation]] = deque()
         self._ids, self._numbers = itertools.count(), map(self.shard.nth, itertools.count())
@@ -162,6 +162,9 @@ class ConversationSource(LoadSource):
 
     def prompts_ahead(self) -> int:
         return PROMPTS_AHEAD
+
+    def counts_from_send(self, due_s: float) -> bool:
+        return False
 
     def most_conversations(self) -> float:
         """Return how many conversations the run can need."""
@@ -243,6 +246,7 @@ class ConversationSource(LoadSource):
         self, query: Query, record: RequestRecord, token_ids: Sequence[int], text: str = ""
     ) -> None:
         self._one_ended.set()
+        self.held_back_s += record.turnaround_s or 0
         if not (awaited := self._awaited.pop(query.id)).done():
             awaited.set_result((record, LiveReply(text=text, token_ids=token_ids)))
 
@@ -350,6 +354,7 @@ class ConversationSource(LoadSource):
             ideal_cached_tokens=self._see(conversation, turn, prompt)
             if request.input_ids
             else None,
+            counts_from_send=self.counts_from_send(due_s),
         )
         self.last_due_s = max(self.last_due_s, due_s)
         self._awaited[query.id] = awaited = asyncio.get_running_loop().create_future()

@@ -9,6 +9,8 @@ from typing import Any
 
 from dataset.workloads.types import Turn
 from harness.load.conversations import PROMPTS_AHEAD, ConversationSource, SourceState
+from harness.load.source import Query
+from loadgen_harness.result import RequestRecord
 from loadgen_harness.spec import BenchSpec
 
 _MOST_AHEAD = 20_000
@@ -23,6 +25,19 @@ class Users(ConversationSource):
 
     def prompts_ahead(self) -> int:
         return max(PROMPTS_AHEAD, 2 * self.concurrency // self.shard.hosts)
+
+    def counts_from_send(self, due_s: float) -> bool:
+        """A wait for --max-concurrency is a queue, and the warm-up must stay before the window."""
+        users = len(self.shard.part_of(self.concurrency))
+        return (self.most_in_flight or users) >= users and due_s >= self.length.start_s
+
+    def complete(
+        self, query: Query, record: RequestRecord, token_ids: Sequence[int], text: str = ""
+    ) -> None:
+        # The last conversation belongs in the window, even if it left after that had closed.
+        if not query.turn and query.scheduled_s <= self.closed_s < self.length.end_s:
+            self.closed_s = max(self.closed_s, record.scheduled_s)
+        super().complete(query, record, token_ids, text)
 
     def counted_in_all(self) -> int:
         """Assume that the other shards have kept pace, so that none waits for another.

@@ -28,6 +28,8 @@ class Query:
     conversation: int | None = None
     turn: int | None = None
     ideal_cached_tokens: int | None = None
+    counts_from_send: bool = False
+    """Whether its record is due when it was sent. In a closed loop only the harness delays that."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -200,10 +200,11 @@ class Sut:
 
         reply, request = attempts[-1], self._request_of(query)
         assert reply.done_at is not None
+        due_s, sent_s = round(query.scheduled_s, 6), seconds(attempts[0].sent_at)
         return RequestRecord(
             sample=query.sample,
-            scheduled_s=round(query.scheduled_s, 6),
-            sent_s=seconds(attempts[0].sent_at),
+            scheduled_s=sent_s if query.counts_from_send else due_s,
+            sent_s=sent_s,
             first_token_s=None if reply.first_token_at is None else seconds(reply.first_token_at),
             done_s=seconds(reply.done_at),
             input_tokens=(reply.usage and reply.usage.input_tokens) or len(request.input_ids),
@@ -218,6 +219,7 @@ class Sut:
             cached_tokens=reply.usage.cached_tokens if reply.usage else None,
             ideal_cached_tokens=query.ideal_cached_tokens,
             audio_s=audio_seconds(request.messages),
+            turnaround_s=round(sent_s - due_s, 6) if query.counts_from_send else None,
         )
 
     def _store(self, record: RequestRecord, reply: StreamState) -> None:

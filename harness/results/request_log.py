@@ -59,8 +59,9 @@ class RequestLog:
 
 def request_line(record: RequestRecord, reply: Mapping[str, object]) -> str:
     line = {key: getattr(record, key) for key in _KEYS} | {**reply}
-    if record.audio_s is None:
-        del line["audio_s"]
+    for key in ("audio_s", "turnaround_s"):
+        if line[key] is None:
+            del line[key]
     line |= {key: hide(line[key]) for key in ("error", "endpoint") if line[key]}
     return json.dumps(line)
 

@@ -17,7 +17,7 @@ from loadgen_harness.benchmarks import load_benchmark
 from loadgen_harness.result import RequestRecord
 from loadgen_harness.spec import BenchSpec
 from tests.backends.fake_server import models, page
-from tests.harness.scripted import ScriptedBackend
+from tests.harness.scripted import ScriptedBackend, ready_s
 from tests.harness.test_tools import bodies, chat_server, fragment, model, streamed, write  # noqa: F401
 
 # ruff: noqa: F811
@@ -118,7 +118,7 @@ def test_it_sends_the_recorded_history_and_scores_the_same_replies(replay, serve
     assert warm_up["messages"][0]["content"].split("\n\n")[0] not in before
 
     first, second = outcome.rows[:2]
-    assert second["scheduled_s"] - first["done_s"] == pytest.approx(0.03, abs=1e-5)
+    assert ready_s(second) - first["done_s"] == pytest.approx(0.03, abs=1e-5)
     busy_s = sum(row["done_s"] - row["scheduled_s"] for row in outcome.rows)
     assert result["e2e_avg_interactivity"] == pytest.approx(6 * 8 / busy_s)
     assert "inline_accuracy 75" in outcome.out

@@ -1,5 +1,6 @@
 """`bench`: its load shapes, its window, its limits and its figures."""
 
+import asyncio
 import itertools
 import json
 import math
@@ -15,13 +16,14 @@ import loadgen_harness as lh
 from backends import Chunk, RequestError, Usage
 from harness.cli import commands
 from harness.load.shapes import arrival_times
+from harness.load.sut import Sut
 from harness.load.traffic import ConversationTraffic
 from harness.results import gaps
 from harness.results.bench_metrics import choose_window
 from harness.results.metrics import Limits, latency_stats, measure, measure_goodput
 from loadgen_harness.result import STATISTICS, RequestRecord, StoredChunks
 from tests.backends.fake_server import completion, models, page, serving
-from tests.harness.scripted import EOS, ScriptedBackend, pause
+from tests.harness.scripted import EOS, ScriptedBackend, pause, ready_s
 
 TEMPLATE = (
     "{% for m in messages %}{{ '<bot>' if m.role == 'assistant' else '<user>' }} {{ m.content }} "
@@ -69,7 +71,7 @@ def test_the_default_is_one_pass_by_one_user_with_no_deviation(bench):
     result, rows = outcome.result, outcome.rows
     assert (outcome.status, result["scenario"], result["deviations"]) == (0, "Bench", [])
     assert [row["sample"] for row in rows] == list(range(6))
-    assert [row["scheduled_s"] for row in rows] == [0] + [row["done_s"] for row in rows[:-1]]
+    assert list(map(ready_s, rows)) == [0] + [row["done_s"] for row in rows[:-1]]
     duration_s = rows[-1]["done_s"]
     assert result["tokens_per_s"] == pytest.approx(result["tokens"]["output"] / duration_s)
     assert result["total_tokens_per_s"] == pytest.approx(
@@ -110,7 +112,7 @@ def test_a_conversation_waits_for_each_reply_and_then_thinks(bench, history):
     for (number, turn), row in rows.items():
         assert row["sent_s"] >= row["scheduled_s"]
         if turn and history == "recorded":
-            thought_s = row["scheduled_s"] - rows[number, turn - 1]["done_s"]
+            thought_s = ready_s(row) - rows[number, turn - 1]["done_s"]
             assert thought_s == pytest.approx(0.03, abs=2e-6)
     sessions = {}
     for request in backend.requests[1:]:
@@ -171,7 +173,24 @@ def test_slow_templating_is_in_no_latency_and_is_warned_of(bench, monkeypatch):
     outcome = bench("--history live", rows=[chat(10, 2)])
     first, second = outcome.rows
     assert second["scheduled_s"] - first["done_s"] >= 0.29
-    assert "templating live replies delayed later turns" in outcome.out
+    assert "making and sending requests delayed them" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("load", "counts"), [("--concurrency 2", False), ("--request-rate 99", True)]
+)
+def test_the_clients_turnaround_counts_only_on_a_schedule(bench, monkeypatch, load, counts):
+    async def late_answer(self, query):
+        await asyncio.sleep(0.1)
+        await answer(self, query)
+
+    answer = Sut._answer
+    monkeypatch.setattr(Sut, "_answer", late_answer)
+    outcome = bench(f"--requests 6 {load}")
+    lags = [row["sent_s"] - row["scheduled_s"] for row in outcome.rows]
+    assert min(lags) >= 0.09 if counts else lags == [0] * 6
+    assert outcome.result["window"]["requests"] == 6
+    assert "the harness was the bottleneck" in outcome.out
 
 
 def test_a_long_pause_in_a_trace_is_told_before_the_run(bench):
@@ -248,7 +267,7 @@ def test_users_join_during_the_ramp_and_requests_count_after_it(bench):
     outcome = bench("--concurrency 3 --ramp 0.09 --requests 5", ScriptedBackend(ttft_s=0.01))
 
     ends = {row["done_s"] for row in outcome.rows}
-    joined = sorted({row["scheduled_s"] for row in outcome.rows} - ends)
+    joined = sorted(set(map(ready_s, outcome.rows)) - ends)
     assert (joined, outcome.result["window"]["requests"]) == ([0, 0.03, 0.06], 5)
 
 

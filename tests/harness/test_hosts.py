@@ -22,7 +22,7 @@ from harness.execution.hosts import cluster, driver, worker
 from harness.load.conversations import Shard
 from tests.backends.fake_server import completion, models, page, serving
 from tests.harness.ray_cluster import SKEW_S, kill_with_children, ray_cluster
-from tests.harness.scripted import ScriptedBackend
+from tests.harness.scripted import ScriptedBackend, ready_s
 from tests.harness.test_agentic import agent, model, replay, serve  # noqa: F401
 
 # ruff: noqa: F811
@@ -116,7 +116,7 @@ def requests_of(outcome):
 
 
 def starts_of(outcome):
-    return {row["conversation"]: row["scheduled_s"] for row in outcome.rows if not row["turn"]}
+    return {row["conversation"]: ready_s(row) for row in outcome.rows if not row["turn"]}
 
 
 def assert_same_work(one, several, hosts):

@@ -140,7 +140,9 @@ def test_serve_applies_template_variables_but_takes_no_other_template(model):
     vocabulary, messages = Vocabulary(str(model)), [Message("user", "w10")]
 
     def encode(**variables):
-        return vocabulary.encode_chat(ChatBody(messages=messages, chat_template_kwargs=variables), 9)
+        return vocabulary.encode_chat(
+            ChatBody(messages=messages, chat_template_kwargs=variables), 9
+        )
 
     assert encode(enable_thinking=False) == ([1, 10, 3, 99], "")
     with pytest.raises(ApiError, match="chat_template"):

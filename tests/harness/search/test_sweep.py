@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from backends import Chunk
-from tests.harness.scripted import EOS, ScriptedBackend, pause
+from tests.harness.scripted import EOS, ScriptedBackend, pause, ready_s
 
 
-def test_each_user_asks_again_when_answered_and_is_timed_from_then(tune):
+def test_each_user_asks_again_when_answered(tune):
     backend = ScriptedBackend(ttft_s=0.01, tpot_s=0.002, slots=2)
     outcome, sweep = tune("sweep --concurrency 4,1,4", backend)
 
@@ -22,7 +22,7 @@ def test_each_user_asks_again_when_answered_and_is_timed_from_then(tune):
     for point in sweep["points"]:
         run, users = outcome / point["folder"], point["concurrency"]
         rows, result = run.rows, run.result
-        due = sorted(row["scheduled_s"] for row in rows)
+        due = sorted(map(ready_s, rows))
         assert due == [0] * users + sorted(row["done_s"] for row in rows[:-users])
         assert len(set(Counter(row["sample"] for row in rows).values())) == 1
 
