@@ -73,7 +73,8 @@ class MetricRatio:
         if self.value == self.base:
             return "the same"
         if self.role != "score" and abs(self.loss_percent) <= 100 * _NEGLIGIBLE_SHARE:
-            return f"under {_NEGLIGIBLE_SHARE:.0%}"
+            # With a wide interval, the true difference may be far larger.
+            return "within noise" if self.is_noise else f"under {_NEGLIGIBLE_SHARE:.0%}"
         if abs(self.value - self.base) <= self.resolution:
             return f"within the client's timing error of {format_ms(self.resolution)}"
         return None

@@ -121,6 +121,8 @@ def _tiles(record: Experiment) -> list[Block]:
         for best in (record.best[0], record.best[-1]):
             variant, _, ratio = _best(record, best)
             detail = f"{variant.label}; {ratio.detail}" if variant.baseline else variant.label
+            if not variant.baseline and best.as_good:
+                ratio, detail = Cell("no clear gain"), f"over {variant.label}"
             cells[f"Best at concurrency {best.concurrency:,}"] = replace(ratio, detail=detail)
     if checks := [each.lossless for each in record.variants if each.lossless]:
         worst = max(checks, key=lambda each: list(_LOSSLESS).index(each.verdict))

@@ -9,7 +9,7 @@ import pytest
 from backends import Chunk
 from harness.cli import commands
 from harness.compare import intervals
-from harness.compare.ratios import speed_ratios
+from harness.compare.ratios import MetricRatio, speed_ratios
 from harness.results.stored_run import open_run
 from loadgen_harness.folder import read_series
 from loadgen_harness.result import ClientCost, LatencyStats, Window
@@ -359,3 +359,11 @@ def test_changed_answers_and_where_they_first_diverge(run, command, gate, benchm
     text = command("compare", "base", "reversed").out
     assert "All 5 answers are identical, token for token" in text
     assert "means over different questions" in text
+
+
+@pytest.mark.parametrize(
+    ("interval", "reason"), [((0.8, 1.2), "within noise"), ((0.994, 0.996), "under 1%")]
+)
+def test_a_difference_is_called_tiny_only_if_its_interval_shows_that(interval, reason):
+    ratio = MetricRatio(name="Output tokens/s", value=99.5, base=100, interval=interval)
+    assert ratio.why_unclear == reason
