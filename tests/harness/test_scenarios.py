@@ -226,7 +226,7 @@ def test_25000_requests_at_once_lose_none(run):
 
 def test_replies_that_outlast_loadgens_clock_are_in_the_summary(run):
     async def slow():
-        await asyncio.sleep(2)
+        await asyncio.sleep(2.01)  # uvloop's timers can fire a millisecond early
         yield Chunk(token_ids=[7, EOS], finish_reason="stop")
 
     backend = ScriptedBackend(script=lambda _: slow() if len(backend.requests) == 2 else None)

@@ -106,7 +106,8 @@ def test_a_tree_is_the_default_unless_steps_are_given(tiny_engine):
     assert (chain.config.draft_tree, chain.deviations) == (0, [])
     assert tiny_engine(speculative_steps=3, draft_tree=8).speculative_steps == 3
     assert tiny_engine(speculative_steps=None, draft_head=None).config.draft_tree == 0
-    costs = tiny_engine(speculative_steps=None, draft_tree=2, max_batch_size=1)._runner.costs
+    small = tiny_engine(speculative_steps=None, draft_tree=2, max_batch_size=1)
+    costs = measure_costs(small._runner)
     assert (costs.rows, costs.passes[0]) == ([1, 3], 1)
 
 
