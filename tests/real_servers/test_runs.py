@@ -221,7 +221,8 @@ def test_bench_reports_the_hit_rate_of_the_servers_metrics(server, flags):
     result = run(f"--url {server.url} --ready-timeout 300 {flags}", Path("out"), "bench")
     after = map(server.counter, CACHE_COUNTERS[server.kind])
     cached, queried = (new - old for new, old in zip(after, before, strict=True))
-    queried -= result.requests.input_tokens[0]  # The warm-up's.
+    # The warm-up is the first prompt reversed, or by chat one short message.
+    queried -= 34 if "--api chat" in flags else result.requests.input_tokens[0]
 
     assert (result.status, queried) == ("valid", result.tokens.input)
     assert result.prefix_cache.hit_rate == pytest.approx(cached / queried)
