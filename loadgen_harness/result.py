@@ -46,7 +46,7 @@ class RequestRecord:
     ideal_cached_tokens: int | None = None
     audio_s: float | None = None
     turnaround_s: float | None = None
-    """In a closed loop, how long the harness took to send it. That ended at `scheduled_s`."""
+    """In a closed loop, the client's delay before sending it, which its latency leaves out."""
     measured: bool = True
     """Whether it was due in the run's window. It is not stored: `read_requests` sets it."""
 

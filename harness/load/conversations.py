@@ -147,7 +147,7 @@ class ConversationSource(LoadSource):
         self.cut_short: list[str] = []
         """Why each conversation with a live history ended before its last turn."""
         self.held_back_s = 0.0
-        """How long requests waited for the harness, in all, where that is in no latency."""
+        """The total time that requests waited for the harness and that latency leaves out."""
         self._due: asyncio.Queue[Query | None] = asyncio.Queue()
         self._ready: deque[asyncio.Future[Conversation]] = deque()
         self._ids, self._numbers = itertools.count(), map(self.shard.nth, itertools.count())
@@ -164,6 +164,7 @@ class ConversationSource(LoadSource):
         return PROMPTS_AHEAD
 
     def counts_from_send(self, due_s: float) -> bool:
+        """Return whether a request's latency starts at its send, and not at `due_s`."""
         return False
 
     def most_conversations(self) -> float:

@@ -27,14 +27,19 @@ class Users(ConversationSource):
         return max(PROMPTS_AHEAD, 2 * self.concurrency // self.shard.hosts)
 
     def counts_from_send(self, due_s: float) -> bool:
-        """A wait for --max-concurrency is a queue, and the warm-up must stay before the window."""
+        """Time a request from its send, unless it can queue or belongs to the warm-up.
+
+        A wait for --max-concurrency is latency. A warm-up request that was sent late would
+        otherwise move into the measured window.
+        """
         users = len(self.shard.part_of(self.concurrency))
-        return (self.most_in_flight or users) >= users and due_s >= self.length.start_s
+        can_queue = (self.most_in_flight or users) < users
+        return not can_queue and due_s >= self.length.start_s
 
     def complete(
         self, query: Query, record: RequestRecord, token_ids: Sequence[int], text: str = ""
     ) -> None:
-        # The last conversation belongs in the window, even if it left after that had closed.
+        # Extend the window to the last conversation's send, which is later than its admission.
         if not query.turn and query.scheduled_s <= self.closed_s < self.length.end_s:
             self.closed_s = max(self.closed_s, record.scheduled_s)
         super().complete(query, record, token_ids, text)

@@ -29,7 +29,7 @@ class Query:
     turn: int | None = None
     ideal_cached_tokens: int | None = None
     counts_from_send: bool = False
-    """Whether its record is due when it was sent. In a closed loop only the harness delays that."""
+    """Whether its latency starts when it is sent, as in a closed loop, and not at `scheduled_s`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -120,10 +120,13 @@ def _tiles(record: Experiment) -> list[Block]:
     if len({best.baseline for best in record.best}) == 1:
         for best in (record.best[0], record.best[-1]):
             variant, _, ratio = _best(record, best)
-            detail = f"{variant.label}; {ratio.detail}" if variant.baseline else variant.label
-            if not variant.baseline and best.as_good:
-                ratio, detail = Cell("no clear gain"), f"over {variant.label}"
-            cells[f"Best at concurrency {best.concurrency:,}"] = replace(ratio, detail=detail)
+            if variant.baseline:
+                cell = replace(ratio, detail=f"{variant.label}; {ratio.detail}")
+            elif best.as_good:
+                cell = Cell("no clear gain", detail=f"over {variant.label}")
+            else:
+                cell = replace(ratio, detail=variant.label)
+            cells[f"Best at concurrency {best.concurrency:,}"] = cell
     if checks := [each.lossless for each in record.variants if each.lossless]:
         worst = max(checks, key=lambda each: list(_LOSSLESS).index(each.verdict))
         same = sum(each.replies - len(each.divergences) for each in checks)

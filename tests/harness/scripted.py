@@ -82,11 +82,11 @@ class ScriptedBackend:
         self.closed = True
 
 
-if __name__ == "__main__":
-    commands.make_backend = lambda plan: ScriptedBackend(**json.loads(sys.argv[1]))
-    sys.exit(cli.main(sys.argv[2:]))
-
-
 def ready_s(row):
     """When the load source had the request ready, which is before a closed loop's turnaround."""
     return round(row["scheduled_s"] - row.get("turnaround_s", 0), 6)
+
+
+if __name__ == "__main__":
+    commands.make_backend = lambda plan: ScriptedBackend(**json.loads(sys.argv[1]))
+    sys.exit(cli.main(sys.argv[2:]))
