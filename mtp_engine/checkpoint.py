@@ -1,10 +1,10 @@
 """Find a model's files, on disk or on the hub, and read its configuration and tensors."""
 
-import glob
+import fnmatch
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from mtp_engine.types import Floats, ModelError
 
 GENERATION, TOKENIZER_FILES = "generation_config.json", ("tokenizer_config.json", "tokenizer.json")
-_INDEX = "model.safetensors.index.json"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
 """Some published draft heads come only in this form."""
 _FLOAT_TYPES = ("bfloat16", "float16", "float32")
@@ -33,14 +33,14 @@ def locate(
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        cached = try_to_load_from_cache(name, "config.json", revision=revision)
-        folder = Path(cached).parent if isinstance(cached, str) else _download(name, revision)
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(config, str):
+            from huggingface_hub import hf_hub_download
+
+            config = hf_hub_download(name, "config.json", revision=revision)
+        folder = Path(config).parent
         if not (config_only or _has_weights(folder, or_pickle)):
-            _download(name, folder.name, _INDEX)
-            named = [glob.escape(str(shard.relative_to(folder))) for shard in _shards(folder)]
-            _download(name, folder.name, *named or ["model*.safetensors"])
-            if or_pickle and not _has_weights(folder, or_pickle):
-                _download(name, folder.name, _PICKLE)
+            _download_weights(name, folder, or_pickle)
         return folder
     except Exception as error:  # the hub client's errors have no common base
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -65,15 +65,9 @@ def fetch_stop_tokens(name: str, folder: Path) -> list[str]:
     """Get the files that name a hub model's stop tokens. Warn of any that cannot be had."""
     if Path(name).is_dir() or names_stop_tokens(folder):
         return []
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
     for file in (GENERATION, *TOKENIZER_FILES):
         try:
-            # The cache also records that the hub has no such file.
-            if try_to_load_from_cache(name, file, revision=folder.name) is None:
-                with suppress(RemoteEntryNotFoundError):
-                    hf_hub_download(name, file, revision=folder.name)
+            _download_if_any(name, folder, file)
         except Exception:  # the hub client's errors have no common base
             return [
                 f"the cache lacks {file} of {name}, and the hub does not answer for it, so replies "
@@ -84,11 +78,38 @@ def fetch_stop_tokens(name: str, folder: Path) -> list[str]:
     return []
 
 
-def _download(name: str, revision: str | None, *patterns: str) -> Path:
-    from huggingface_hub import snapshot_download  # a tenth of a second
+def _download_weights(name: str, folder: Path, or_pickle: bool) -> None:
+    """Ask for files by name: if its listing fails, `snapshot_download` returns a partial cache."""
+    from huggingface_hub import HfApi, hf_hub_download
 
-    wanted = ["config.json", *patterns]
-    return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+    if _download_if_any(name, folder, _INDEX):
+        files = [str(shard.relative_to(folder)) for shard in _shards(folder)]
+    elif _download_if_any(name, folder, _WEIGHTS):
+        return
+    else:
+        listed = HfApi().list_repo_files(name, revision=folder.name)
+        files = fnmatch.filter(listed, "model*.safetensors")
+    for file in files:
+        hf_hub_download(name, file, revision=folder.name)
+    if or_pickle and not files:
+        _download_if_any(name, folder, _PICKLE)
+
+
+def _download_if_any(name: str, folder: Path, file: str) -> bool:
+    """Download a file into a cached model's folder. Return whether the model has that file."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        # The cache also records that the hub has no such file.
+        if try_to_load_from_cache(name, file, revision=folder.name) is None:
+            hf_hub_download(name, file, revision=folder.name)
+    except EntryNotFoundError as error:
+        # The client wraps a mirror's plain 404 in the same error as a failed connection.
+        response = getattr(error, "response", getattr(error.__cause__, "response", None))
+        if response is None or response.status_code != HTTPStatus.NOT_FOUND:
+            raise
+    return (folder / file).exists()
 
 
 def _has_weights(folder: Path, or_pickle: bool) -> bool:
@@ -101,7 +122,7 @@ def _shards(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
         names = read_json(folder / _INDEX).get("weight_map", {}).values()
         return [folder / name for name in sorted(set(names))]
-    single = folder / "model.safetensors"
+    single = folder / _WEIGHTS
     return [single] if single.exists() else sorted(folder.glob("*.safetensors"))
 
 

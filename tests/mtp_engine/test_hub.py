@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from dataset.tokenize.tokenizer import load_tokenizer, tokenizer_commit
 from mtp_engine import Engine, EngineConfig, ModelError
+from mtp_engine.checkpoint import locate
 from mtp_engine.server.schema import ChatBody, Message
 from mtp_engine.server.vocabulary import Vocabulary
 from tests.mtp_engine import tiny
@@ -23,8 +24,11 @@ REFS = {"main": NEW, "v1": OLD, OLD: OLD, NEW: NEW}
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves `org/model`, with a folder for each commit. It answers 403 while `is_down`."""
-    state = SimpleNamespace(asked=[], is_down=False, root=tmp_path)
+    """Serves `org/model`, with a folder for each commit. It answers 403 while `is_down`.
+
+    With `is_mirror` it lists no files, and its 404 does not say what is missing.
+    """
+    state = SimpleNamespace(asked=[], is_down=False, is_mirror=False, root=tmp_path)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -35,11 +39,13 @@ def hub(tmp_path, monkeypatch):
             if state.is_down or commit is None:
                 status = 403 if state.is_down else 404
                 headers = {} if state.is_down else {"X-Error-Code": "RevisionNotFound"}
+            elif kind == "tree" and state.is_mirror:
+                status = 404
             elif kind == "resolve":
                 file, headers = tmp_path.joinpath(commit, *name), {"X-Repo-Commit": commit}
                 status, body = (200, file.read_bytes()) if file.exists() else (404, b"")
                 headers["ETag"] = hashlib.sha1(body).hexdigest()
-                headers |= {} if file.exists() else {"X-Error-Code": "EntryNotFound"}
+                headers |= {} if body or state.is_mirror else {"X-Error-Code": "EntryNotFound"}
             else:
                 files = [
                     {
@@ -98,6 +104,28 @@ def test_the_shards_that_the_index_names_are_downloaded_and_no_others(hub):
     assert not any("fp8" in path for path in hub.asked)
     hub.asked.clear()
     assert (load().warnings, hub.asked) == ([], [])
+
+
+@pytest.mark.parametrize("shard", ["100KB", "1GB"])
+def test_weights_are_downloaded_from_a_mirror_that_cannot_list_files(hub, shard):
+    tiny.save_model(hub.root / NEW, shard=shard)
+    hub.is_mirror = True
+    assert load().config.revision == NEW
+
+
+def test_a_shard_without_an_index_is_downloaded(hub):
+    folder = hub.root / NEW
+    tiny.save_model(folder)
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    assert load().config.revision == NEW
+
+
+def test_a_failed_download_is_not_blamed_on_the_checkpoint(hub):
+    tiny.save_model(hub.root / NEW)
+    locate("org/model", config_only=True)
+    hub.is_down = True
+    with pytest.raises(ModelError, match="available on the hub"):
+        load()
 
 
 def test_a_revision_chooses_the_commit(hub):
