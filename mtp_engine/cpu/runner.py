@@ -43,7 +43,9 @@ def faster_modes(features: Set[str]) -> str:
     """Name the flags that beat exact arithmetic on a CPU."""
     bfloats, quads = (best_dot(DOTS[storage], features).name for storage in (BF16_PAIRS, W8A8))
     flags = [] if bfloats == "portable" else ["--dtype bfloat16"]
-    flags.append(f"--quantization {'w8a8' if quads in ('vpdpbusd', 'sdot') else 'int8'}")
+    flags += ["--quantization w8a8"] if quads in ("vpdpbusd", "sdot") else []
+    if not flags:
+        return "--quantization int8 speeds up decoding at small batches, but changes replies"
     return f"{' or '.join(flags)} suits this CPU, but changes replies"
 
 

@@ -172,7 +172,7 @@ def test_a_cpu_gets_its_best_instructions(features, expected):
 @pytest.mark.parametrize(
     ("features", "advice"),
     [
-        ("+avx2", "--quantization int8 suits"),
+        ("+avx2", "--quantization int8 speeds up decoding"),
         ("+dotprod", "--quantization w8a8 suits"),
         ("+avxvnni,+avx512vl,+avx512bf16", "--dtype bfloat16 or --quantization w8a8 suits"),
     ],
