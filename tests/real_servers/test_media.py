@@ -11,7 +11,7 @@ from pathlib import Path
 import jiwer
 import psutil
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 
 import loadgen_harness as lh
 from accuracy.text.transcripts import normalizer
@@ -59,15 +59,11 @@ def test_whisper_transcribes_librispeech(tmp_path):
 
 def test_smolvlm_sees_the_images(tmp_path):
     # It would enlarge each picture to 13 tiles, which take a minute on a CPU.
-    files = Path(
-        snapshot_download(
-            "HuggingFaceTB/SmolVLM-256M-Instruct",
-            allow_patterns=["*.json", "*.txt", "*.safetensors"],
-        )
-    )
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     (model := tmp_path / "SmolVLM-256M-Instruct").mkdir()
-    for file in files.iterdir():
-        (model / file.name).symlink_to(file)
+    for file in list_repo_files(name):
+        if file.endswith((".json", ".txt", ".safetensors")) and "/" not in file:
+            (model / file).symlink_to(hf_hub_download(name, file))
     config = json.loads((path := model / "preprocessor_config.json").read_text())
     path.unlink()
     path.write_text(json.dumps(config | {"do_image_splitting": False}))
