@@ -122,7 +122,8 @@ def one_pass(examples: Sequence[Example], rows: int, rng: random.Random) -> Iter
     groups: list[list[Example]] = []
     for first in range(0, len(shuffled), _SORTED_TOGETHER):
         groups.append([])
-        for example in sorted(shuffled[first : first + _SORTED_TOGETHER], key=reply_length):
+        some = shuffled[first : first + _SORTED_TOGETHER]
+        for example in sorted(some, key=lambda each: (reply_length(each), each.prompt_length)):
             count = len(groups[-1])
             width = max(len(member.tokens) for member in [example, *groups[-1]])
             if count * reply_length(example) >= rows or count * width >= rows * _MOST_ROWS_RATIO:

@@ -9,11 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from mtp_engine.checkpoint import Tensors
+from mtp_engine.cpu.kernels.simd import FEATURES
 from mtp_engine.model_config import ModelConfig, read_tables
 from mtp_engine.training.corpus import Example, TrainingBatch, collate, reply_only
 from mtp_engine.training.network import MtpLayer, take
 
 BATCH_ROWS = 1536
+MIXED_PRECISION = "+amx-bf16" in FEATURES
+"""Whether matrix products are in bfloat16. Most CPUs would have to emulate that."""
 _MATRIX_RATE, _NORM_RATE, _WEIGHT_DECAY = 0.02, 0.005, 0.02
 _WARM_UP_STEPS, _DECAYING_SHARE = 10, 0.8
 _CHAINED_SHARES = 0.35, 0.6
@@ -23,6 +26,7 @@ _TEACHER_TEMPERATURE = 0.7
 _STATE_WEIGHT = 1.0
 _COMMON_TOKENS, _RANDOM_TOKENS, _RANDOM_AMONG = 1536, 768, 16384
 """A step's softmax covers the commonest tokens, those in the batch, and a few more at random."""
+_ROUND_NUMBER = 128
 
 
 def tokens_by_frequency(examples: Sequence[Example], vocab_size: int) -> Tensor:
@@ -50,7 +54,8 @@ class Distiller:
     def step(self, batch: TrainingBatch, progress: float) -> float:
         """Make one update, at `progress` of the schedule. Return the first draft's accuracy."""
         self.steps += 1
-        loss, accuracy = self._loss(batch)
+        with torch.autocast("cpu", enabled=MIXED_PRECISION):
+            loss, accuracy = self._loss(batch)
         loss.backward()  # type: ignore[no-untyped-call]
         scale = min(self.steps / _WARM_UP_STEPS, (1 - progress) / _DECAYING_SHARE, 1)
         for optimizer in self._optimizers:
@@ -95,11 +100,18 @@ class Distiller:
         metric: Tensor = vectors * values.clamp(min=0).sqrt()
         return metric / ((following - following.mean(0)) @ metric).square().sum(-1).mean().sqrt()
 
-    def _loss(self, batch: TrainingBatch) -> tuple[Tensor, float]:
+    def _vocabulary(self, batch: TrainingBatch) -> Tensor:
+        """Choose a step's tokens. A round number of them makes bfloat16 products much faster."""
         ranked = self._by_frequency[:_RANDOM_AMONG]
-        others = ranked[torch.randint(len(ranked), (_RANDOM_TOKENS,))]
-        vocabulary = torch.cat([ranked[:_COMMON_TOKENS], batch.tokens.flatten(), others])
-        lm_head = self._lm_head[vocabulary.unique()]  # type: ignore[no-untyped-call]
+        needed = torch.cat([ranked[:_COMMON_TOKENS], batch.tokens.flatten()])
+        needed = needed.unique()  # type: ignore[no-untyped-call]
+        others = ranked[~torch.isin(ranked, needed)]
+        count = _RANDOM_TOKENS - len(needed) % _ROUND_NUMBER
+        return torch.cat([needed, others[torch.randperm(len(others))[:count]]])
+
+    def _loss(self, batch: TrainingBatch) -> tuple[Tensor, float]:
+        lm_head = self._lm_head[self._vocabulary(batch)]
+        lm_head -= lm_head.mean(0)  # the same softmax, from smaller logits that round less
         states, present = batch.states[:, batch.start :], batch.present[:, batch.start :]
         teacher = functional.linear(states, lm_head / _TEACHER_TEMPERATURE).softmax(-1)
         best = teacher.argmax(-1)
@@ -111,7 +123,7 @@ class Distiller:
             ahead = ahead * inside
             counted = take(present, ahead) & inside
             logits = functional.linear(guessed, lm_head)
-            cross_entropy = -torch.linalg.vecdot(take(teacher, ahead), logits.log_softmax(-1))
+            cross_entropy = -(take(teacher, ahead) * logits.log_softmax(-1)).sum(-1)
             error = ((guessed - take(states, ahead)) @ self._state_metric).square().sum(-1)
             losses.append(((cross_entropy + _STATE_WEIGHT * error) * counted).sum() / BATCH_ROWS)
             hit = (logits.argmax(-1) == take(best, ahead)) & counted
@@ -139,7 +151,7 @@ _ITERATIONS = 4
 class Muon(torch.optim.Optimizer):
     """Momentum whose singular values are all brought near 1, so that no direction dominates.
 
-    This is in float32. torch's own works in bfloat16, which most CPUs can only emulate.
+    torch's own always works in bfloat16, which most CPUs can only emulate.
     """
 
     def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
@@ -161,6 +173,14 @@ def _flatten(wide: Tensor) -> Tensor:
     """Orthogonalize by Newton-Schulz. The steps accumulate on the square, cheaper side."""
     linear, cubic, quintic = _QUINTIC
     wide = wide / wide.norm().clamp(min=1e-20)
+    if MIXED_PRECISION:  # accumulating is unstable in bfloat16
+        wide = wide.bfloat16().contiguous()
+        wide /= (wide @ wide.T).norm().clamp(min=1e-20).sqrt()
+        for _ in range(_ITERATIONS):
+            gram = wide @ wide.T
+            odd = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+            wide = torch.addmm(wide, odd, wide, beta=linear)
+        return wide.float()
     gram = wide @ wide.T
     bound = gram.norm().clamp(min=1e-20)  # no eigenvalue is larger
     gram /= bound

@@ -124,7 +124,7 @@ class MtpLayer(nn.Module):
 
     def _norm(self, x: Tensor, name: str | None = None) -> Tensor:
         weight = self.norms[name] if name else None
-        return functional.rms_norm(x, x.shape[-1:], weight, self.config.norm_eps)
+        return functional.rms_norm(x.float(), x.shape[-1:], weight, self.config.norm_eps)
 
     def _mlp(self, x: Tensor) -> Tensor:
         gate, up = (functional.linear(x, self.matrices[n]) for n in ("gate_proj", "up_proj"))

@@ -78,7 +78,12 @@ def test_training_can_start_from_a_saved_head(target, examples, tmp_path):
     )
 
 
-def test_training_raises_acceptance(target, examples, tiny_engine, tmp_path):
+@pytest.fixture(params=[False, True], ids=["float32", "bfloat16"])
+def each_precision(request, monkeypatch):
+    monkeypatch.setattr("mtp_engine.training.distill.MIXED_PRECISION", request.param)
+
+
+def test_training_raises_acceptance(target, examples, tiny_engine, tmp_path, each_precision):
     torch.manual_seed(0)
     distiller, batch = Distiller(*target, examples), collate(examples)
 
@@ -100,7 +105,7 @@ def test_long_prompts_with_short_replies_make_small_batches():
     assert (sum(sizes), max(sizes)) == (400, 10)
 
 
-def test_muon_brings_singular_values_near_one():
+def test_muon_brings_singular_values_near_one(each_precision):
     matrix = torch.randn(32, 96, generator=torch.Generator().manual_seed(0))
     values = torch.linalg.svdvals(_flatten(matrix * torch.logspace(0, -1.5, 32)[:, None]))
     assert 0.5 < values.min() < values.max() < 1.3
