@@ -67,7 +67,7 @@ def fetch_stop_tokens(name: str, folder: Path) -> list[str]:
         return []
     for file in (GENERATION, *TOKENIZER_FILES):
         try:
-            _download_if_any(name, folder, file)
+            _download_if_exists(name, folder, file)
         except Exception:  # the hub client's errors have no common base
             return [
                 f"the cache lacks {file} of {name}, and the hub does not answer for it, so replies "
@@ -79,12 +79,15 @@ def fetch_stop_tokens(name: str, folder: Path) -> list[str]:
 
 
 def _download_weights(name: str, folder: Path, or_pickle: bool) -> None:
-    """Ask for files by name: if its listing fails, `snapshot_download` returns a partial cache."""
+    """Download a cached model's weights, each file by its name.
+
+    `snapshot_download` would return an incomplete folder when the hub cannot list the files.
+    """
     from huggingface_hub import HfApi, hf_hub_download
 
-    if _download_if_any(name, folder, _INDEX):
+    if _download_if_exists(name, folder, _INDEX):
         files = [str(shard.relative_to(folder)) for shard in _shards(folder)]
-    elif _download_if_any(name, folder, _WEIGHTS):
+    elif _download_if_exists(name, folder, _WEIGHTS):
         return
     else:
         listed = HfApi().list_repo_files(name, revision=folder.name)
@@ -92,10 +95,10 @@ def _download_weights(name: str, folder: Path, or_pickle: bool) -> None:
     for file in files:
         hf_hub_download(name, file, revision=folder.name)
     if or_pickle and not files:
-        _download_if_any(name, folder, _PICKLE)
+        _download_if_exists(name, folder, _PICKLE)
 
 
-def _download_if_any(name: str, folder: Path, file: str) -> bool:
+def _download_if_exists(name: str, folder: Path, file: str) -> bool:
     """Download a file into a cached model's folder. Return whether the model has that file."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError

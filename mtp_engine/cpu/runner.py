@@ -43,7 +43,8 @@ def faster_modes(features: Set[str]) -> str:
     """Name the flags that beat exact arithmetic on a CPU."""
     bfloats, quads = (best_dot(DOTS[storage], features).name for storage in (BF16_PAIRS, W8A8))
     flags = [] if bfloats == "portable" else ["--dtype bfloat16"]
-    flags += ["--quantization w8a8"] if quads in ("vpdpbusd", "sdot") else []
+    if quads in ("vpdpbusd", "sdot"):
+        flags.append("--quantization w8a8")
     if not flags:
         return "--quantization int8 speeds up decoding at small batches, but changes replies"
     return f"{' or '.join(flags)} suits this CPU, but changes replies"

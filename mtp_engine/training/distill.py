@@ -26,7 +26,8 @@ _TEACHER_TEMPERATURE = 0.7
 _STATE_WEIGHT = 1.0
 _COMMON_TOKENS, _RANDOM_TOKENS, _RANDOM_AMONG = 1536, 768, 16384
 """A step's softmax covers the commonest tokens, those in the batch, and a few more at random."""
-_ROUND_NUMBER = 128
+_VOCABULARY_MULTIPLE = 128
+"""bfloat16 products are much faster when a step's vocabulary size is a multiple of this."""
 
 
 def tokens_by_frequency(examples: Sequence[Example], vocab_size: int) -> Tensor:
@@ -101,17 +102,17 @@ class Distiller:
         return metric / ((following - following.mean(0)) @ metric).square().sum(-1).mean().sqrt()
 
     def _vocabulary(self, batch: TrainingBatch) -> Tensor:
-        """Choose a step's tokens. A round number of them makes bfloat16 products much faster."""
+        """Choose the token ids that this step's softmax covers."""
         ranked = self._by_frequency[:_RANDOM_AMONG]
         needed = torch.cat([ranked[:_COMMON_TOKENS], batch.tokens.flatten()])
         needed = needed.unique()  # type: ignore[no-untyped-call]
         others = ranked[~torch.isin(ranked, needed)]
-        count = _RANDOM_TOKENS - len(needed) % _ROUND_NUMBER
+        count = _RANDOM_TOKENS - len(needed) % _VOCABULARY_MULTIPLE
         return torch.cat([needed, others[torch.randperm(len(others))[:count]]])
 
     def _loss(self, batch: TrainingBatch) -> tuple[Tensor, float]:
         lm_head = self._lm_head[self._vocabulary(batch)]
-        lm_head -= lm_head.mean(0)  # the same softmax, from smaller logits that round less
+        lm_head -= lm_head.mean(0)  # keeps the softmax, and lowers the logits' rounding error
         states, present = batch.states[:, batch.start :], batch.present[:, batch.start :]
         teacher = functional.linear(states, lm_head / _TEACHER_TEMPERATURE).softmax(-1)
         best = teacher.argmax(-1)
@@ -164,16 +165,21 @@ class Muon(torch.optim.Optimizer):
                 state, (rows, columns) = self.state[matrix], matrix.shape
                 momentum = state.setdefault("momentum", torch.zeros_like(matrix))
                 direction = matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
-                update = _flatten(direction.T).T if rows > columns else _flatten(direction)
+                tall = rows > columns
+                update = _orthogonalize(direction.T).T if tall else _orthogonalize(direction)
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)
 
 
-def _flatten(wide: Tensor) -> Tensor:
-    """Orthogonalize by Newton-Schulz. The steps accumulate on the square, cheaper side."""
+def _orthogonalize(wide: Tensor) -> Tensor:
+    """Orthogonalize by Newton-Schulz iteration.
+
+    In float32 it iterates on the smaller Gram matrix, which is cheaper. That is unstable in
+    bfloat16, where each iteration updates `wide` itself.
+    """
     linear, cubic, quintic = _QUINTIC
     wide = wide / wide.norm().clamp(min=1e-20)
-    if MIXED_PRECISION:  # accumulating is unstable in bfloat16
+    if MIXED_PRECISION:
         wide = wide.bfloat16().contiguous()
         wide /= (wide @ wide.T).norm().clamp(min=1e-20).sqrt()
         for _ in range(_ITERATIONS):
@@ -192,5 +198,5 @@ def _flatten(wide: Tensor) -> Tensor:
         if remaining:
             gram = step @ gram @ step
     assert product is not None
-    flattened: Tensor = product @ wide / bound.sqrt()
-    return flattened
+    orthogonal: Tensor = product @ wide / bound.sqrt()
+    return orthogonal

@@ -11,7 +11,7 @@ from mtp_engine.heads import fingerprint, read_head
 from mtp_engine.model_config import read_model_config
 from mtp_engine.runner import Span
 from mtp_engine.training.corpus import Example, collate, one_pass
-from mtp_engine.training.distill import Distiller, _flatten
+from mtp_engine.training.distill import Distiller, _orthogonalize
 from mtp_engine.training.network import export
 from mtp_engine.training.replies import replies
 from tests.mtp_engine import tiny
@@ -107,5 +107,5 @@ def test_long_prompts_with_short_replies_make_small_batches():
 
 def test_muon_brings_singular_values_near_one(each_precision):
     matrix = torch.randn(32, 96, generator=torch.Generator().manual_seed(0))
-    values = torch.linalg.svdvals(_flatten(matrix * torch.logspace(0, -1.5, 32)[:, None]))
+    values = torch.linalg.svdvals(_orthogonalize(matrix * torch.logspace(0, -1.5, 32)[:, None]))
     assert 0.5 < values.min() < values.max() < 1.3
