@@ -12,7 +12,7 @@ from mtp_engine.cpu.delta import DeltaNet, DeltaSpace, state_sizes
 from mtp_engine.cpu.kernels.attention import ATTENTION, PAGE_SIZE, SCORES, SEGMENT, SPLIT_ROWS
 from mtp_engine.cpu.kernels.dispatch import OP_ATTENTION, OP_CACHE_MOVE, OP_CACHE_WRITE
 from mtp_engine.cpu.kernels.linear import ADD, SWIGLU
-from mtp_engine.cpu.kernels.tile import PANEL, TILE_ROWS
+from mtp_engine.cpu.kernels.tile import BF16_PAIRS, PANEL, TILE_ROWS, W8A8
 from mtp_engine.cpu.program import Program
 from mtp_engine.cpu.weights import Packer, interleave, stack
 from mtp_engine.model_config import ModelConfig, read_norm
@@ -74,9 +74,15 @@ class CpuBatch:
         self.block_starts[: len(rows)] = rows
 
 
-def page_floats(config: ModelConfig) -> int:
-    """Return the size of one KV head's page in one layer."""
-    return PAGE_SIZE * (config.head_dim + round_up(config.head_dim, PANEL))
+def _cache_type(storage: int | None) -> np.dtype[Any]:
+    """Return the type of keys and values: float16 where the inputs are rounded further anyway."""
+    return np.dtype(np.float16 if storage in (BF16_PAIRS, W8A8) else np.float32)
+
+
+def page_bytes(config: ModelConfig, storage: int | None) -> int:
+    """Return the size of one layer's page."""
+    width = config.head_dim + round_up(config.head_dim, PANEL)
+    return config.kv_heads * PAGE_SIZE * width * _cache_type(storage).itemsize
 
 
 def _partial_floats(config: ModelConfig) -> int:
@@ -108,7 +114,7 @@ class Workspace:
         self.config, self.capacity, self.batch = config, capacity, batch
         self.pack = packer or Packer()
         self.arena = self.pack.arena
-        self.caches: list[Floats] = []
+        self.caches: list[NDArray[Any]] = []
         rows, heads = capacity.rows, config.heads
         self.residual = activations(rows, config.hidden_size)
         self.normed = activations(rows, config.hidden_size)
@@ -138,9 +144,9 @@ class _Attention:
             return read_norm(config, tensors, name, config.head_dim) if config.qk_norm else None
 
         batch = space.batch
-        value_width = round_up(config.head_dim, PANEL)
+        value_width, dtype = round_up(config.head_dim, PANEL), _cache_type(space.pack.storage)
         keys, values = (
-            zeros((config.kv_heads, space.capacity.pages, PAGE_SIZE * width))
+            zeros((config.kv_heads, space.capacity.pages, PAGE_SIZE * width), dtype)
             for width in (config.head_dim, value_width)
         )
         space.caches += keys, values
@@ -164,6 +170,7 @@ class _Attention:
             "rotations": space.rotations,
             "q_norm": head_norm("q_norm"),
             "k_norm": head_norm("k_norm"),
+            "element": dtype.itemsize,
             "kv_heads": config.kv_heads,
             "group": config.group,
             "head_dim": config.head_dim,

@@ -18,7 +18,7 @@ from mtp_engine.cpu.kernels.dot import best_dot
 from mtp_engine.cpu.kernels.memory import FLOAT
 from mtp_engine.cpu.kernels.simd import FEATURES
 from mtp_engine.cpu.kernels.tile import BF16_PAIRS, DOTS, INT8, TILE_ROWS, W8A8
-from mtp_engine.cpu.layer import CpuBatch, Energies, Layer, Workspace, page_floats, scratch_floats
+from mtp_engine.cpu.layer import CpuBatch, Energies, Layer, Workspace, page_bytes, scratch_floats
 from mtp_engine.cpu.program import Program, Team
 from mtp_engine.cpu.rounded import RoundedFile
 from mtp_engine.cpu.weights import Packer, int8_bytes, pack
@@ -39,11 +39,14 @@ _STORAGE = {"bfloat16": BF16_PAIRS, "int8": INT8, "w8a8": W8A8}
 _EIGHT_BITS = (INT8, W8A8)
 
 
+def suits_w8a8(features: Set[str]) -> bool:
+    return best_dot(DOTS[W8A8], features).name in ("vpdpbusd", "sdot")
+
+
 def faster_modes(features: Set[str]) -> str:
     """Name the flags that beat exact arithmetic on a CPU."""
-    bfloats, quads = (best_dot(DOTS[storage], features).name for storage in (BF16_PAIRS, W8A8))
-    flags = [] if bfloats == "portable" else ["--dtype bfloat16"]
-    if quads in ("vpdpbusd", "sdot"):
+    flags = [] if best_dot(DOTS[BF16_PAIRS], features).name == "portable" else ["--dtype bfloat16"]
+    if suits_w8a8(features):
         flags.append("--quantization w8a8")
     if not flags:
         return "--quantization int8 speeds up decoding at small batches, but changes replies"
@@ -129,8 +132,7 @@ class CpuRunner:
 
     def make_resident(self, pages: int) -> None:
         caches = self._space.caches
-        page_bytes = sum(cache[:, 0].nbytes for cache in caches)
-        pages = min(pages, MOST_RESIDENT_BYTES // page_bytes)
+        pages = min(pages, MOST_RESIDENT_BYTES // sum(cache[:, 0].nbytes for cache in caches))
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(lambda cache: cache[:, :pages].fill(0), caches))
             if delta := self._space.delta:
@@ -181,8 +183,8 @@ class CpuLoader:
     def load(self, tensors: Tensors, head: HeadCheckpoint | None) -> int:
         self._tensors, self._head = text_tensors(tensors), head
         self.weight_bytes = self._loaded_bytes(tensors.file_bytes())
-        layers = [self._model] * self._model.attention_layers + ([head.config] if head else [])
-        return sum(layer.kv_heads * page_floats(layer) * FLOAT for layer in layers)
+        target = self._model.attention_layers * page_bytes(self._model, self._storage)
+        return target + (page_bytes(head.config, None) if head else 0)
 
     def state_bytes(self, drafts: int) -> int:
         if (shape := self._model.delta) is None:

@@ -18,6 +18,7 @@ from loadgen_harness.spec import MOST_DRAFT_NODES
 from mtp_engine.cpu.kernels.attention_tile import multiply_page
 from mtp_engine.cpu.kernels.memory import (
     FLOAT,
+    HALF,
     Record,
     atomic_add,
     atomic_store,
@@ -26,6 +27,7 @@ from mtp_engine.cpu.kernels.memory import (
     integer,
     kernel,
     layout,
+    shorts,
 )
 from mtp_engine.cpu.kernels.rowwise import ROWS_PER_TASK, copy, rms_norm
 from mtp_engine.cpu.kernels.simd import (
@@ -40,6 +42,7 @@ from mtp_engine.cpu.kernels.simd import (
     sigmoid,
     splat,
     store,
+    store_halves,
 )
 from mtp_engine.cpu.kernels.tile import PANEL, PANEL_BYTES, TILE_ROWS
 
@@ -60,6 +63,7 @@ ATTENTION = layout(
     "keys", "keys_stride", "values", "values_stride", "rotations", "q_norm", "k_norm",
     "gates",  # if there are any, they lie in the rows of `qkv`
     "partials", "arrivals",  # for split blocks: their segments' results, and their finished tasks
+    "element",  # the bytes of a cached number: FLOAT or HALF
     "kv_heads", "group", "head_dim", "rotary_dim", "value_width", "window",
     reals=("eps", "scale"),
 )  # fmt: skip
@@ -74,8 +78,8 @@ def _page(op: Record, row: int, kv_head: int, index: int) -> tuple[int, int]:
     """Return the addresses of the keys and values in page `index` of the sequence of `row`."""
     slots = integer(op.tables, integer(op.table_starts, row) + index) * PAGE_SIZE
     return (
-        op.keys + kv_head * op.keys_stride + slots * op.head_dim * FLOAT,
-        op.values + kv_head * op.values_stride + slots * op.value_width * FLOAT,
+        op.keys + kv_head * op.keys_stride + slots * op.head_dim * op.element,
+        op.values + kv_head * op.values_stride + slots * op.value_width * op.element,
     )
 
 
@@ -97,6 +101,27 @@ def _rotate(op: Record, head: int, norm: int, position: int, out: int) -> None:
 
 
 @kernel
+def _copy_cached(op: Record, source: tuple[int, int], out: tuple[int, int], count: int) -> None:
+    """Copy numbers of the cache's type. Each pair is (address, stride in numbers)."""
+    if op.element == HALF:
+        for i in range(count):
+            shorts(out[0])[i * out[1]] = shorts(source[0])[i * source[1]]
+    else:
+        for i in range(count):
+            floats(out[0])[i * out[1]] = floats(source[0])[i * source[1]]
+
+
+@kernel
+def _to_cached(op: Record, source: int, scratch: int) -> int:
+    """Return the address of a key or value in the cache's type, which may be `scratch`."""
+    if op.element == FLOAT:
+        return source
+    for i in range(0, op.head_dim, LANES):
+        store_halves(scratch + i * HALF, load(source + i * FLOAT))
+    return scratch
+
+
+@kernel
 def run_cache_write(op: Record, task: int, scratch: int) -> None:
     """Rotate queries and keys, and store keys and values in their pages."""
     head_bytes = op.head_dim * FLOAT
@@ -114,12 +139,12 @@ def run_cache_write(op: Record, task: int, scratch: int) -> None:
                 _rotate(op, query, op.q_norm, position, out + member * head_bytes)
             key_page, value_page = _page(op, row, kv_head, page)
             _rotate(op, keys + kv_head * head_bytes, op.k_norm, position, scratch)
-            key, panel = floats(scratch), floats(key_page)
-            for i in range(op.head_dim):
-                panel[i * PAGE_SIZE + slot] = key[i]
-            value, out = values + kv_head * head_bytes, value_page + slot * PANEL_BYTES
+            key = _to_cached(op, scratch, scratch)
+            _copy_cached(op, (key, 1), (key_page + slot * op.element, PAGE_SIZE), op.head_dim)
+            value = _to_cached(op, values + kv_head * head_bytes, scratch)
             for i in range(0, op.head_dim, PANEL):
-                copy(value + i * FLOAT, out + i * PAGE_SIZE * FLOAT, min(PANEL, op.head_dim - i))
+                out = value_page + (i * PAGE_SIZE + slot * PANEL) * op.element
+                _copy_cached(op, (value + i * op.element, 1), (out, 1), min(PANEL, op.head_dim - i))
 
 
 @kernel
@@ -132,11 +157,12 @@ def run_cache_move(op: Record) -> None:
         for kv_head in range(op.kv_heads):
             old_keys, old_values = _page(op, row, kv_head, old_page)
             new_keys, new_values = _page(op, row, kv_head, new_page)
-            for i in range(0, op.head_dim * PAGE_SIZE, PAGE_SIZE):
-                floats(new_keys)[i + new] = floats(old_keys)[i + old]
-            for i in range(0, op.value_width * PAGE_SIZE * FLOAT, PAGE_SIZE * PANEL_BYTES):
-                source = old_values + i + old * PANEL_BYTES
-                copy(source, new_values + i + new * PANEL_BYTES, int64(PANEL))
+            source, out = old_keys + old * op.element, new_keys + new * op.element
+            _copy_cached(op, (source, PAGE_SIZE), (out, PAGE_SIZE), op.head_dim)
+            for i in range(0, op.value_width * PAGE_SIZE, PAGE_SIZE * PANEL):
+                source = old_values + (i + old * PANEL) * op.element
+                out = new_values + (i + new * PANEL) * op.element
+                _copy_cached(op, (source, 1), (out, 1), int64(PANEL))
 
 
 @kernel
@@ -217,7 +243,7 @@ def _attend(
                 min(TILE_ROWS, heads - head),
                 op.head_dim,
                 (queries + head * head_bytes, head_bytes),
-                keys,
+                (keys, op.element),
                 (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
                 int64(0),
                 (0 if head else next_keys, values),
@@ -237,18 +263,19 @@ def _attend(
                 _to_slots(own, width, slot, position, mask)
 
     for index in range(pages):
-        _, values = _page(op, row, kv_head, first_page + index)
-        for column in range(0, value_bytes, PANEL_BYTES):
-            panel = values + column * PAGE_SIZE
+        keys, values = _page(op, row, kv_head, first_page + index)
+        for column in range(0, op.value_width, PANEL):
+            offset = column * PAGE_SIZE * op.element
+            next_keys = keys + op.keys_stride + offset if kv_head + 1 < op.kv_heads else 0
             for head in range(0, heads, TILE_ROWS):
                 multiply_page(
                     min(TILE_ROWS, heads - head),
                     min(PAGE_SIZE, length - index * PAGE_SIZE),
                     (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
-                    panel,
-                    (out + head * out_bytes + column, out_bytes),
+                    (values + offset, op.element),
+                    (out + head * out_bytes + column * FLOAT, out_bytes),
                     index,
-                    (int64(0), int64(0)),
+                    (0 if head else next_keys, next_keys),
                 )
 
 
@@ -286,8 +313,13 @@ def _write_out(op: Record, row: int, tokens: int, kv_head: int, merged: int) -> 
 
 @kernel
 def count_attention(op: Record, threads: int) -> int:
-    """Count the tasks: one for each block and KV head, or more if threads would be left idle."""
+    """Count the tasks: one for each block and KV head, or more if threads would be left idle.
+
+    In a large decode step a task takes all of a row's KV heads, and prefetches each next one.
+    """
     rows, unsplit = integer(op.rows, 0), integer(op.block_count, 0) * op.kv_heads
+    if rows == integer(op.block_count, 0) >= 8 * threads:
+        return rows
     if threads == 1 or rows > SPLIT_ROWS:
         return int(unsplit)
     longest = 0
@@ -298,10 +330,16 @@ def count_attention(op: Record, threads: int) -> int:
 
 @kernel
 def run_attention(op: Record, task: int, tasks: int, scratch: int) -> None:
-    """Compute attention for one block of rows and one KV head, over all its segments or some."""
     unsplit = integer(op.block_count, 0) * op.kv_heads
-    part, unit = divmod(task, unsplit)
-    parts = tasks // unsplit
+    units, parts = max(unsplit // tasks, 1), max(tasks // unsplit, 1)
+    part, first = divmod(task * units, unsplit)
+    for unit in range(first, first + units):
+        _run_unit(op, unit, part, parts, scratch)
+
+
+@kernel
+def _run_unit(op: Record, unit: int, part: int, parts: int, scratch: int) -> None:
+    """Compute attention for one block of rows and one KV head, over all its segments or some."""
     block, kv_head = divmod(unit, op.kv_heads)
     row = integer(op.block_starts, block)
     tokens = integer(op.block_starts, block + 1) - row

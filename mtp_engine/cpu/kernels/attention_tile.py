@@ -10,28 +10,37 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from mtp_engine.cpu.kernels.memory import kernel, pointer_to, primitive
+from mtp_engine.cpu.kernels.memory import FLOAT, HALF, kernel, pointer_to, primitive
 from mtp_engine.cpu.kernels.simd import (
     FLOATS,
+    LANES,
+    SHORTS,
     VECTOR_BYTES,
     emit_fma,
     emit_load,
     emit_prefetch,
     emit_splat,
     emit_store,
+    emit_widen_fp16,
 )
-from mtp_engine.cpu.kernels.tile import PANEL_BYTES, TILE_ROWS
+from mtp_engine.cpu.kernels.tile import PANEL, TILE_ROWS
 
 _CACHE_LINE = 64
 _I64 = ir.IntType(64)
 
 
-def _emit(builder: ir.IRBuilder, rows: int, *operands: ir.Value) -> None:
+def _emit(builder: ir.IRBuilder, rows: int, element: int, *operands: ir.Value) -> None:
     depth, x, x_stride, panel, out, out_stride, resumes, *ahead = operands
 
     def at(base: ir.Value, stride: ir.Value, index: int) -> ir.Value:
         return builder.add(base, builder.mul(stride, _I64(index)))
 
+    def load(address: ir.Value) -> ir.Value:
+        if element == FLOAT:
+            return emit_load(builder, address)
+        return emit_widen_fp16(builder, builder.load(pointer_to(builder, address, SHORTS), align=1))
+
+    step_bytes = PANEL * element
     places = list(product(range(rows), range(2)))
     outputs = [at(at(out, out_stride, row), _I64(VECTOR_BYTES), half) for row, half in places]
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in places]
@@ -41,11 +50,11 @@ def _emit(builder: ir.IRBuilder, rows: int, *operands: ir.Value) -> None:
     inputs = [pointer_to(builder, at(x, x_stride, row), ir.FloatType()) for row in range(rows)]
     with cgutils.for_range(builder, depth) as loop:
         with builder.if_then(builder.icmp_signed("!=", ahead[0], _I64(0))):
-            for stream, offset in product(ahead, range(0, PANEL_BYTES, _CACHE_LINE)):
-                line = builder.add(at(stream, loop.index, PANEL_BYTES), _I64(offset))
+            for stream, offset in product(ahead, range(0, step_bytes, _CACHE_LINE)):
+                line = builder.add(at(stream, loop.index, step_bytes), _I64(offset))
                 emit_prefetch(builder, line)
-        step = at(panel, loop.index, PANEL_BYTES)
-        halves = [emit_load(builder, at(step, _I64(VECTOR_BYTES), half)) for half in range(2)]
+        step = at(panel, loop.index, step_bytes)
+        halves = [load(at(step, _I64(LANES * element), half)) for half in range(2)]
         for (row, half), total in zip(places, sums, strict=True):
             factor = emit_splat(builder, builder.load(builder.gep(inputs[row], [loop.index])))
             builder.store(emit_fma(builder, factor, halves[half], builder.load(total)), total)
@@ -53,11 +62,15 @@ def _emit(builder: ir.IRBuilder, rows: int, *operands: ir.Value) -> None:
         emit_store(builder, output, builder.load(total))
 
 
-@primitive(types.void, *[types.int64] * 10)
-def _any_rows(builder: ir.IRBuilder, rows: ir.Value, *operands: ir.Value) -> None:
-    for count in range(1, TILE_ROWS + 1):
-        with builder.if_then(builder.icmp_signed("==", rows, _I64(count))):
-            _emit(builder, count, *operands)
+@primitive(types.void, *[types.int64] * 11)
+def _any_rows(
+    builder: ir.IRBuilder, rows: ir.Value, element: ir.Value, *operands: ir.Value
+) -> None:
+    for size in (FLOAT, HALF):
+        with builder.if_then(builder.icmp_signed("==", element, _I64(size))):
+            for count in range(1, TILE_ROWS + 1):
+                with builder.if_then(builder.icmp_signed("==", rows, _I64(count))):
+                    _emit(builder, count, size, *operands)
 
 
 @kernel
@@ -65,13 +78,16 @@ def multiply_page(
     rows: int,
     depth: int,
     x: tuple[int, int],
-    panel: int,
+    panel: tuple[int, int],
     out: tuple[int, int],
     resumes: int,
     ahead: tuple[int, int],
 ) -> None:
     """Compute out = x @ panel, starting from what `out` held if it `resumes`.
 
-    `x` and `out` are (address, stride in bytes). `ahead` is two panels to prefetch, or zeros.
+    `x` and `out` are (address, stride in bytes), and `panel` is (address, FLOAT or HALF). `ahead`
+    is two panels to prefetch, or zeros.
     """
-    _any_rows(rows, depth, x[0], x[1], panel, out[0], out[1], resumes, ahead[0], ahead[1])
+    _any_rows(
+        rows, panel[1], depth, x[0], x[1], panel[0], out[0], out[1], resumes, ahead[0], ahead[1]
+    )

@@ -3,6 +3,9 @@
 The leader posts one operation at a time on a shared board, as a number of tasks, and everyone
 claims tasks until none is left. Nobody waits for a thread that has claimed nothing, so a helper
 that is asleep or descheduled costs only its share of the work.
+
+With many rows for each thread, a task instead takes its own rows through all operations up to the
+next attention. Activations then stay in one core's cache, and threads meet twice in a layer.
 """
 
 import platform
@@ -20,25 +23,28 @@ from mtp_engine.cpu.kernels.attention import (
     run_cache_write,
 )
 from mtp_engine.cpu.kernels.delta import DELTA, count_delta, run_delta
-from mtp_engine.cpu.kernels.linear import LINEAR, count_linear, run_linear
+from mtp_engine.cpu.kernels.linear import LINEAR, count_linear, multiply_rows, run_linear
 from mtp_engine.cpu.kernels.memory import (
     atomic_add,
     atomic_load,
     atomic_store,
     call,
+    int64,
     integer,
     kernel,
     primitive,
     record,
     source_digest,
 )
-from mtp_engine.cpu.kernels.rowwise import ROWWISE, count_rows, run_rowwise
+from mtp_engine.cpu.kernels.rowwise import ROWS_PER_TASK, ROWWISE, count_rows, run_rowwise
 from mtp_engine.cpu.kernels.simd import LANES
 
 OP_LINEAR, OP_ROWWISE, OP_CACHE_WRITE, OP_ATTENTION, OP_DELTA, OP_CACHE_MOVE = range(6)
-OP_BYTES = 256
+OP_BYTES = 320
 BOARD_BYTES = 256
-_UNCLAIMED, _OP, _TASKS, _FINISHED = 0, 8, 16, 128
+_UNCLAIMED, _OP, _TASKS, _FUSED, _FINISHED = 0, 8, 16, 24, 128
+_OWN_ROWS = 32
+"""The fewest rows for which a thread reads all the weights. With fewer, memory sets the pace."""
 
 _SPINS_PER_YIELD = 64
 _IDLE_SPINS = 1 << 16
@@ -89,6 +95,36 @@ def _run_task(op: int, task: int, tasks: int, scratch: int) -> None:
 
 
 @kernel
+def _count_fused(first: int, end: int, threads: int) -> int:
+    """Count the operations from `first` on that are best shared out by rows."""
+    rows, op = record(first, ROWWISE).rows, first
+    if threads == 1 or integer(rows, 0) < _OWN_ROWS * threads:
+        return 0
+    while op < end and record(op, ROWWISE).rows == rows:
+        kind = integer(op, 0)
+        is_rowwise = kind == OP_ROWWISE and not record(op, ROWWISE).sources
+        if not (is_rowwise or kind in (OP_LINEAR, OP_CACHE_WRITE)):
+            break
+        op += OP_BYTES
+    return (op - first) // OP_BYTES
+
+
+@kernel
+def _run_fused(first: int, count: int, task: int, tasks: int, scratch: int) -> None:
+    """Run `count` operations on one task's share of the rows."""
+    shape = record(first, ROWWISE)
+    start, end = count_rows(shape) * task // tasks, count_rows(shape) * (task + 1) // tasks
+    rows = start * ROWS_PER_TASK, min(end * ROWS_PER_TASK, integer(shape.rows, 0))
+    for op in range(first, first + count * OP_BYTES, OP_BYTES):
+        if integer(op, 0) == OP_LINEAR:
+            linear = record(op, LINEAR)
+            multiply_rows(linear, rows, (int64(0), linear.panels), scratch)
+        else:
+            for part in range(start, end):
+                _run_task(op, part, count_rows(shape), scratch)
+
+
+@kernel
 def _claim_tasks(board: int, scratch: int) -> bool:
     """Work until nothing is unclaimed. Return whether there was anything to do."""
     worked = False
@@ -97,7 +133,11 @@ def _claim_tasks(board: int, scratch: int) -> bool:
         if ticket > 0:
             # Read only after the claim: the board cannot move on while this task is open.
             op, tasks = atomic_load(board + _OP), atomic_load(board + _TASKS)
-            _run_task(op, tasks - ticket, tasks, scratch)
+            fused = atomic_load(board + _FUSED)
+            if fused:
+                _run_fused(op, fused, tasks - ticket, tasks, scratch)
+            else:
+                _run_task(op, tasks - ticket, tasks, scratch)
             atomic_add(board + _FINISHED, 1)
             worked = True
     return worked
@@ -113,13 +153,18 @@ def _compile_entry() -> Callable[[int, int, int, int, int], None]:
         while not program and spins < _IDLE_SPINS:
             spins = 1 if _claim_tasks(board, scratch) else spins + 1
             _relax(spins)
-        for op in range(program, program + length * OP_BYTES, OP_BYTES):
-            tasks = _count_tasks(op, threads)
+        following, end = program, program + length * OP_BYTES
+        while following < end:
+            op = following
+            fused = _count_fused(op, end, threads)
+            tasks = threads if fused else _count_tasks(op, threads)
+            following += max(fused, 1) * OP_BYTES
             if tasks == 1:
                 _run_task(op, tasks - 1, tasks, scratch)
                 continue
             atomic_store(board + _OP, op)
             atomic_store(board + _TASKS, tasks)
+            atomic_store(board + _FUSED, fused)
             atomic_store(board + _FINISHED, 0)
             atomic_store(board + _UNCLAIMED, tasks)
             _claim_tasks(board, scratch)

@@ -1,4 +1,4 @@
-"""Linear layers over packed weights. A task is a run of panels, for all rows."""
+"""Linear layers over packed weights. A task is a run of panels for all rows, or the reverse."""
 
 from mtp_engine.cpu.kernels.memory import FLOAT, Record, int64, integer, kernel, layout
 from mtp_engine.cpu.kernels.simd import VECTOR_BYTES, exp, load, splat, store
@@ -97,6 +97,15 @@ def _multiply_pair(op: Record, index: int, gap: int, scratch: int) -> None:
 
 
 @kernel
+def multiply_rows(op: Record, rows: tuple[int, int], panels: tuple[int, int], scratch: int) -> None:
+    """Multiply a range of rows by a range of panels."""
+    block = max(_BLOCK_BYTES // (op.depth * FLOAT * TILE_ROWS), 4) * TILE_ROWS
+    for first in range(rows[0], rows[1], block):
+        for index in range(panels[0], panels[1]):
+            _multiply_panel(op, index, first, min(first + block, rows[1]), scratch)
+
+
+@kernel
 def run_linear(op: Record, task: int, tasks: int, scratch: int) -> None:
     rows = integer(op.rows, 0)
     start, end = op.panels * task // tasks, op.panels * (task + 1) // tasks
@@ -105,7 +114,4 @@ def run_linear(op: Record, task: int, tasks: int, scratch: int) -> None:
         for index in range(start, start + half):
             _multiply_pair(op, index, half, scratch)
         start += 2 * half
-    block = max(_BLOCK_BYTES // (op.depth * FLOAT * TILE_ROWS), 4) * TILE_ROWS
-    for first in range(0, rows, block):
-        for index in range(start, end):
-            _multiply_panel(op, index, first, min(first + block, rows), scratch)
+    multiply_rows(op, (int64(0), rows), (start, end), scratch)

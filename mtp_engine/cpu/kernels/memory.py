@@ -15,8 +15,8 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-FLOAT = 4
-"""Bytes in a float32."""
+FLOAT, HALF = 4, 2
+"""Bytes in a float32 and in a float16."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 Record = Any
@@ -85,6 +85,12 @@ def floats(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 def words(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     """View `address` as an int32 array. Indexing it is not checked."""
     return pointer_to(builder, address, ir.IntType(32))
+
+
+@primitive(types.CPointer(types.int16), types.int64)
+def shorts(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """View `address` as an int16 array. Indexing it is not checked."""
+    return pointer_to(builder, address, ir.IntType(16))
 
 
 @primitive(types.int64, types.int64, types.int64)

@@ -51,6 +51,7 @@ INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _ROUNDER = FLOATS(1.5 * 2**23)
 """Adding it leaves the nearest integer in the low bits."""
+_LARGEST_HALF = FLOATS(65504.0)
 LEAST_BFLOAT = 2.0**-50
 """A dot product's smaller operands are made zero. Then no sum is a denormal, which x86 flushes."""
 
@@ -153,6 +154,24 @@ def store_bfloats(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> 
     is_tiny = builder.fcmp_ordered("<", _emit_abs(builder, value), FLOATS(LEAST_BFLOAT))
     halves = builder.lshr(builder.select(is_tiny, INTS(0), nearest), INTS(16))
     builder.store(builder.trunc(halves, SHORTS), pointer_to(builder, address, SHORTS), align=1)
+
+
+@primitive(types.void, types.int64, vector)
+def store_halves(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    """Round to the nearest finite float16, without needing F16C. A NaN stays one."""
+    size = _emit_abs(builder, value)
+    size = builder.select(builder.fcmp_ordered(">", size, _LARGEST_HALF), _LARGEST_HALF, size)
+    bits = builder.bitcast(size, INTS)
+    is_odd = builder.and_(builder.lshr(bits, INTS(13)), INTS(1))
+    rebiased = builder.add(bits, builder.add(is_odd, INTS(0xFFF - (112 << 23))))
+    # The last bit of 0.5 is worth that of a denormal float16, so adding it rounds one.
+    denormal = builder.and_(builder.bitcast(builder.fadd(size, FLOATS(0.5)), INTS), INTS(0x7FF))
+    is_denormal = builder.fcmp_ordered("<", size, FLOATS(2.0**-14))
+    half = builder.select(is_denormal, denormal, builder.lshr(rebiased, INTS(13)))
+    half = builder.select(builder.fcmp_unordered("uno", value, value), INTS(0x7E00), half)
+    sign = builder.and_(builder.lshr(builder.bitcast(value, INTS), INTS(16)), INTS(0x8000))
+    halves = builder.trunc(builder.or_(half, sign), SHORTS)
+    builder.store(halves, pointer_to(builder, address, SHORTS), align=1)
 
 
 @primitive(types.float32, vector)
