@@ -15,8 +15,8 @@ from mtp_engine.training.corpus import Example, TrainingBatch, collate, reply_on
 from mtp_engine.training.network import MtpLayer, take
 
 BATCH_ROWS = 1536
-MIXED_PRECISION = "+amx-bf16" in FEATURES
-"""Whether matrix products are in bfloat16. Most CPUs would have to emulate that."""
+MIXED_PRECISION = "+avx512bf16" in FEATURES
+"""Whether matrix products are in bfloat16. Other CPUs would have to emulate that."""
 _MATRIX_RATE, _NORM_RATE, _WEIGHT_DECAY = 0.02, 0.005, 0.02
 _WARM_UP_STEPS, _DECAYING_SHARE = 10, 0.8
 _CHAINED_SHARES = 0.35, 0.6

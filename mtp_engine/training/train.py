@@ -17,6 +17,8 @@ from tqdm import tqdm
 
 from mtp_engine import host
 from mtp_engine.checkpoint import Tensors, locate, read_json
+from mtp_engine.cpu.kernels.simd import FEATURES
+from mtp_engine.cpu.runner import suits_w8a8
 from mtp_engine.engine import Engine
 from mtp_engine.heads import HEAD_FORMAT, fingerprint, read_head
 from mtp_engine.model_config import read_model_config
@@ -30,6 +32,8 @@ from mtp_engine.types import Completion, EngineConfig, ModelError, SamplingParam
 _GENERATING_SHARE = 0.55
 _MOST_PASSES = 12
 """The most epochs. With few prompts, more would only overfit."""
+_LARGE_CORPUS = 2_000_000
+"""From this many tokens, batches double: the optimizer takes a quarter of a small one's time."""
 _DRAFT_VOCABULARY = 8192
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
 _CHECKPOINT_SECONDS = 60
@@ -62,7 +66,13 @@ def train_head(
     work = _claim(folder, target["target_fingerprint"], prompts, started_from)
     corpus, checkpoint = Corpus(work / "corpus"), work / "checkpoint.pt"
     if not checkpoint.exists():
-        plain = EngineConfig(runner="cpu", speculative_steps=0, max_batch_size=48, threads=threads)
+        plain = EngineConfig(
+            runner="cpu",
+            quantization="w8a8" if suits_w8a8(FEATURES) else "none",
+            speculative_steps=0,
+            max_batch_size=96,
+            threads=threads,
+        )
         rng = random.Random(f"{seed} {len(corpus.examples)}")
         with Engine(model, plain) as engine:
             _generate(engine, corpus, 60 * minutes * _GENERATING_SHARE, tokenizer, prompts, rng)
@@ -177,9 +187,11 @@ def _fit(distiller: Distiller, examples: list[Example], seconds: float, checkpoi
         torch.save(distiller.state_dict() | {"seconds": spent}, checkpoint.with_suffix(".part"))
         checkpoint.with_suffix(".part").replace(checkpoint)
 
-    most_steps = _MOST_PASSES * math.ceil(sum(map(reply_length, examples)) / BATCH_ROWS)
+    tokens = sum(map(reply_length, examples))
+    rows = BATCH_ROWS * (2 if tokens >= _LARGE_CORPUS else 1)
+    most_steps = _MOST_PASSES * math.ceil(tokens / rows)
     rng = random.Random(distiller.steps)
-    passes = (one_pass(examples, BATCH_ROWS, rng) for _ in itertools.count())
+    passes = (one_pass(examples, rows, rng) for _ in itertools.count())
     saved_at, accuracy = spent, None
     with _timer("Training", seconds) as show:
         for batch in itertools.chain.from_iterable(passes):
