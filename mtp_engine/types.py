@@ -61,7 +61,7 @@ class EngineConfig:
     """By default "torch" if there is a GPU or "cpu" lacks the architecture."""
     device: str | None = None
     dtype: str | None = None
-    """Of the products, and of torch's KV cache. By default float32, but a GPU's is as stored."""
+    """Of the products, and it sizes the KV cache. By default float32, but a GPU's is as stored."""
     quantization: str = "none"
     """With "int8" the cpu runner rounds the weights to 8 bits, and with "w8a8" their inputs too."""
     prefix_cache: bool = False

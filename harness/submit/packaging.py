@@ -154,8 +154,10 @@ def measurements(
         types, transformation = "as in the checkpoint", "none"
         if options.get("quantization") not in (None, "none"):
             types, transformation = options["quantization"], "quantization"
-        elif options.get("runner") == "torch" and options.get("dtype"):
-            types, transformation = options["dtype"], f"loaded as {options['dtype']}"
+        elif (dtype := options.get("dtype")) and (
+            options.get("runner") == "torch" or dtype != "float32"
+        ):
+            types, transformation = dtype, f"loaded as {dtype}"
         fields |= {"weight_data_types": types, "weight_transformations": transformation}
         if model == submission.benchmark.model:
             fields["retraining"] = "no"

@@ -320,6 +320,7 @@ def test_a_gpu_is_listed_unless_the_engine_ran_on_the_cpu(monkeypatch):
     ("options", "types"),
     [
         ({"runner": "cpu", "dtype": "float32"}, "as in the checkpoint"),
+        ({"runner": "cpu", "dtype": "bfloat16"}, "bfloat16"),
         ({"runner": "cpu", "quantization": "int8"}, "int8"),
         ({"runner": "torch", "dtype": "float16"}, "float16"),
     ],

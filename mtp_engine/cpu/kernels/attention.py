@@ -116,8 +116,9 @@ def _to_cached(op: Record, source: int, scratch: int) -> int:
     """Return the address of a key or value in the cache's type, which may be `scratch`."""
     if op.element == FLOAT:
         return source
+    copy(source, scratch, op.head_dim)  # the last vector may reach past the head
     for i in range(0, op.head_dim, LANES):
-        store_halves(scratch + i * HALF, load(source + i * FLOAT))
+        store_halves(scratch + i * HALF, load(scratch + i * FLOAT))
     return scratch
 
 

@@ -98,7 +98,9 @@ def emit_widen_fp16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
         return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     # Move sign, exponent and fraction to their float32 places, then correct the exponent's bias.
     moved = builder.and_(builder.shl(builder.sext(bits, INTS), INTS(13)), INTS(~(0b111 << 28)))
-    return builder.fmul(builder.bitcast(moved, FLOATS), FLOATS(2.0**112))
+    value = builder.fmul(builder.bitcast(moved, FLOATS), FLOATS(2.0**112))
+    is_finite = builder.fcmp_ordered("<=", _emit_abs(builder, value), _LARGEST_HALF)
+    return builder.select(is_finite, value, FLOATS(math.nan))
 
 
 def _emit_abs(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
