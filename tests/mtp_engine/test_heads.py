@@ -190,7 +190,7 @@ def test_eagle3_logits_match_torch(variant, taps, settings, layer, tmp_path, ope
     assert drafted[0] == [best + int(oracle.d2t[best])]
 
     by_threads = []
-    for threads in (1, 3):  # a prompt this long is shared out by rows
+    for threads in (1, None):  # a prompt this long is shared out by rows
         options = {"draft_head": str(tmp_path / "head"), "speculative_steps": 1, "threads": threads}
         engine = open_engine(tmp_path / "model", **options)
         by_threads.append(record_draft_logits(engine))
