@@ -61,7 +61,8 @@ class EngineConfig:
     """By default "torch" if there is a GPU or "cpu" lacks the architecture."""
     device: str | None = None
     dtype: str | None = None
-    """Of the products, and it sizes the KV cache. By default float32, but a GPU's is as stored."""
+    """Of the matrix products and torch's KV cache. By default float32, but on a GPU the
+    checkpoint's. The cpu runner's KV cache is float16 with bfloat16 or w8a8, else float32."""
     quantization: str = "none"
     """With "int8" the cpu runner rounds the weights to 8 bits, and with "w8a8" their inputs too."""
     prefix_cache: bool = False

@@ -152,11 +152,10 @@ def measurements(
         fields["input_data_types"] = "int32"
     if backend == "local":
         types, transformation = "as in the checkpoint", "none"
+        dtype = options.get("dtype")
         if options.get("quantization") not in (None, "none"):
             types, transformation = options["quantization"], "quantization"
-        elif (dtype := options.get("dtype")) and (
-            options.get("runner") == "torch" or dtype != "float32"
-        ):
+        elif dtype and (options.get("runner") == "torch" or dtype != "float32"):
             types, transformation = dtype, f"loaded as {dtype}"
         fields |= {"weight_data_types": types, "weight_transformations": transformation}
         if model == submission.benchmark.model:

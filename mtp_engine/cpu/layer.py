@@ -74,15 +74,15 @@ class CpuBatch:
         self.block_starts[: len(rows)] = rows
 
 
-def _cache_type(storage: int | None) -> np.dtype[Any]:
-    """Return the type of keys and values: float16 where the inputs are rounded further anyway."""
+def _kv_dtype(storage: int | None) -> np.dtype[Any]:
+    """Return the KV cache's dtype: float16 in the modes whose activations have even fewer bits."""
     return np.dtype(np.float16 if storage in (BF16_PAIRS, W8A8) else np.float32)
 
 
 def page_bytes(config: ModelConfig, storage: int | None) -> int:
     """Return the size of one layer's page."""
     width = config.head_dim + round_up(config.head_dim, PANEL)
-    return config.kv_heads * PAGE_SIZE * width * _cache_type(storage).itemsize
+    return config.kv_heads * PAGE_SIZE * width * _kv_dtype(storage).itemsize
 
 
 def _partial_floats(config: ModelConfig) -> int:
@@ -144,7 +144,7 @@ class _Attention:
             return read_norm(config, tensors, name, config.head_dim) if config.qk_norm else None
 
         batch = space.batch
-        value_width, dtype = round_up(config.head_dim, PANEL), _cache_type(space.pack.storage)
+        value_width, dtype = round_up(config.head_dim, PANEL), _kv_dtype(space.pack.storage)
         keys, values = (
             zeros((config.kv_heads, space.capacity.pages, PAGE_SIZE * width), dtype)
             for width in (config.head_dim, value_width)
@@ -170,7 +170,7 @@ class _Attention:
             "rotations": space.rotations,
             "q_norm": head_norm("q_norm"),
             "k_norm": head_norm("k_norm"),
-            "element": dtype.itemsize,
+            "itemsize": dtype.itemsize,
             "kv_heads": config.kv_heads,
             "group": config.group,
             "head_dim": config.head_dim,

@@ -33,7 +33,7 @@ _GENERATING_SHARE = 0.55
 _MOST_PASSES = 12
 """The most epochs. With few prompts, more would only overfit."""
 _LARGE_CORPUS = 2_000_000
-"""From this many tokens, batches double: the optimizer takes a quarter of a small one's time."""
+"""From this many tokens the batch size doubles, which halves the time spent in the optimizer."""
 _DRAFT_VOCABULARY = 8192
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 16, 48
 _CHECKPOINT_SECONDS = 60

@@ -12,7 +12,7 @@ from numba import njit
 from loadgen_harness.spec import MOST_DRAFT_NODES
 from mtp_engine.checkpoint import Tensors
 from mtp_engine.cpu.kernels.attention import PAGE_SIZE, SEGMENT
-from mtp_engine.cpu.kernels.simd import LANES, load, store_halves
+from mtp_engine.cpu.kernels.simd import LANES, load, store_fp16
 from mtp_engine.cpu.kernels.tile import BF16_PAIRS, W8A8
 from mtp_engine.cpu.runner import CpuRunner
 from mtp_engine.model_config import read_model_config
@@ -72,7 +72,7 @@ def test_a_cached_number_is_the_nearest_finite_float16():
     @njit
     def convert(source, out, count):
         for i in range(0, count, LANES):
-            store_halves(out + 2 * i, load(source + 4 * i))
+            store_fp16(out + 2 * i, load(source + 4 * i))
 
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     ties = (halves + np.append(halves[1:], np.float32(65536))) / 2

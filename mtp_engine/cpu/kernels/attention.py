@@ -42,7 +42,7 @@ from mtp_engine.cpu.kernels.simd import (
     sigmoid,
     splat,
     store,
-    store_halves,
+    store_fp16,
 )
 from mtp_engine.cpu.kernels.tile import PANEL, PANEL_BYTES, TILE_ROWS
 
@@ -63,7 +63,7 @@ ATTENTION = layout(
     "keys", "keys_stride", "values", "values_stride", "rotations", "q_norm", "k_norm",
     "gates",  # if there are any, they lie in the rows of `qkv`
     "partials", "arrivals",  # for split blocks: their segments' results, and their finished tasks
-    "element",  # the bytes of a cached number: FLOAT or HALF
+    "itemsize",  # of the KV cache: FLOAT or HALF
     "kv_heads", "group", "head_dim", "rotary_dim", "value_width", "window",
     reals=("eps", "scale"),
 )  # fmt: skip
@@ -78,8 +78,8 @@ def _page(op: Record, row: int, kv_head: int, index: int) -> tuple[int, int]:
     """Return the addresses of the keys and values in page `index` of the sequence of `row`."""
     slots = integer(op.tables, integer(op.table_starts, row) + index) * PAGE_SIZE
     return (
-        op.keys + kv_head * op.keys_stride + slots * op.head_dim * op.element,
-        op.values + kv_head * op.values_stride + slots * op.value_width * op.element,
+        op.keys + kv_head * op.keys_stride + slots * op.head_dim * op.itemsize,
+        op.values + kv_head * op.values_stride + slots * op.value_width * op.itemsize,
     )
 
 
@@ -101,9 +101,9 @@ def _rotate(op: Record, head: int, norm: int, position: int, out: int) -> None:
 
 
 @kernel
-def _copy_cached(op: Record, source: tuple[int, int], out: tuple[int, int], count: int) -> None:
-    """Copy numbers of the cache's type. Each pair is (address, stride in numbers)."""
-    if op.element == HALF:
+def _copy_kv(op: Record, source: tuple[int, int], out: tuple[int, int], count: int) -> None:
+    """Copy elements of the KV cache's dtype. Each pair is (address, stride in elements)."""
+    if op.itemsize == HALF:
         for i in range(count):
             shorts(out[0])[i * out[1]] = shorts(source[0])[i * source[1]]
     else:
@@ -112,13 +112,13 @@ def _copy_cached(op: Record, source: tuple[int, int], out: tuple[int, int], coun
 
 
 @kernel
-def _to_cached(op: Record, source: int, scratch: int) -> int:
-    """Return the address of a key or value in the cache's type, which may be `scratch`."""
-    if op.element == FLOAT:
+def _to_kv_dtype(op: Record, source: int, scratch: int) -> int:
+    """Convert a key or value to the cache's dtype. Return its address: `source` or `scratch`."""
+    if op.itemsize == FLOAT:
         return source
     copy(source, scratch, op.head_dim)  # the last vector may reach past the head
     for i in range(0, op.head_dim, LANES):
-        store_halves(scratch + i * HALF, load(scratch + i * FLOAT))
+        store_fp16(scratch + i * HALF, load(scratch + i * FLOAT))
     return scratch
 
 
@@ -140,12 +140,12 @@ def run_cache_write(op: Record, task: int, scratch: int) -> None:
                 _rotate(op, query, op.q_norm, position, out + member * head_bytes)
             key_page, value_page = _page(op, row, kv_head, page)
             _rotate(op, keys + kv_head * head_bytes, op.k_norm, position, scratch)
-            key = _to_cached(op, scratch, scratch)
-            _copy_cached(op, (key, 1), (key_page + slot * op.element, PAGE_SIZE), op.head_dim)
-            value = _to_cached(op, values + kv_head * head_bytes, scratch)
+            key = _to_kv_dtype(op, scratch, scratch)
+            _copy_kv(op, (key, 1), (key_page + slot * op.itemsize, PAGE_SIZE), op.head_dim)
+            value = _to_kv_dtype(op, values + kv_head * head_bytes, scratch)
             for i in range(0, op.head_dim, PANEL):
-                out = value_page + (i * PAGE_SIZE + slot * PANEL) * op.element
-                _copy_cached(op, (value + i * op.element, 1), (out, 1), min(PANEL, op.head_dim - i))
+                out = value_page + (i * PAGE_SIZE + slot * PANEL) * op.itemsize
+                _copy_kv(op, (value + i * op.itemsize, 1), (out, 1), min(PANEL, op.head_dim - i))
 
 
 @kernel
@@ -158,12 +158,12 @@ def run_cache_move(op: Record) -> None:
         for kv_head in range(op.kv_heads):
             old_keys, old_values = _page(op, row, kv_head, old_page)
             new_keys, new_values = _page(op, row, kv_head, new_page)
-            source, out = old_keys + old * op.element, new_keys + new * op.element
-            _copy_cached(op, (source, PAGE_SIZE), (out, PAGE_SIZE), op.head_dim)
+            source, out = old_keys + old * op.itemsize, new_keys + new * op.itemsize
+            _copy_kv(op, (source, PAGE_SIZE), (out, PAGE_SIZE), op.head_dim)
             for i in range(0, op.value_width * PAGE_SIZE, PAGE_SIZE * PANEL):
-                source = old_values + (i + old * PANEL) * op.element
-                out = new_values + (i + new * PANEL) * op.element
-                _copy_cached(op, (source, 1), (out, 1), int64(PANEL))
+                source = old_values + (i + old * PANEL) * op.itemsize
+                out = new_values + (i + new * PANEL) * op.itemsize
+                _copy_kv(op, (source, 1), (out, 1), int64(PANEL))
 
 
 @kernel
@@ -244,7 +244,7 @@ def _attend(
                 min(TILE_ROWS, heads - head),
                 op.head_dim,
                 (queries + head * head_bytes, head_bytes),
-                (keys, op.element),
+                (keys, op.itemsize),
                 (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
                 int64(0),
                 (0 if head else next_keys, values),
@@ -266,14 +266,14 @@ def _attend(
     for index in range(pages):
         keys, values = _page(op, row, kv_head, first_page + index)
         for column in range(0, op.value_width, PANEL):
-            offset = column * PAGE_SIZE * op.element
+            offset = column * PAGE_SIZE * op.itemsize
             next_keys = keys + op.keys_stride + offset if kv_head + 1 < op.kv_heads else 0
             for head in range(0, heads, TILE_ROWS):
                 multiply_page(
                     min(TILE_ROWS, heads - head),
                     min(PAGE_SIZE, length - index * PAGE_SIZE),
                     (scores + head * score_bytes + index * PANEL_BYTES, score_bytes),
-                    (values + offset, op.element),
+                    (values + offset, op.itemsize),
                     (out + head * out_bytes + column * FLOAT, out_bytes),
                     index,
                     (0 if head else next_keys, next_keys),
@@ -320,7 +320,7 @@ def count_attention(op: Record, threads: int) -> int:
     """
     rows, unsplit = integer(op.rows, 0), integer(op.block_count, 0) * op.kv_heads
     if rows == integer(op.block_count, 0) >= 8 * threads:
-        return rows
+        return int(rows)
     if threads == 1 or rows > SPLIT_ROWS:
         return int(unsplit)
     longest = 0
@@ -331,6 +331,7 @@ def count_attention(op: Record, threads: int) -> int:
 
 @kernel
 def run_attention(op: Record, task: int, tasks: int, scratch: int) -> None:
+    """Run one task. It covers one or more units (a block and a KV head), or part of one."""
     unsplit = integer(op.block_count, 0) * op.kv_heads
     units, parts = max(unsplit // tasks, 1), max(tasks // unsplit, 1)
     part, first = divmod(task * units, unsplit)

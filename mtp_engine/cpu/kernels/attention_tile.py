@@ -29,18 +29,18 @@ _CACHE_LINE = 64
 _I64 = ir.IntType(64)
 
 
-def _emit(builder: ir.IRBuilder, rows: int, element: int, *operands: ir.Value) -> None:
+def _emit(builder: ir.IRBuilder, rows: int, itemsize: int, *operands: ir.Value) -> None:
     depth, x, x_stride, panel, out, out_stride, resumes, *ahead = operands
 
     def at(base: ir.Value, stride: ir.Value, index: int) -> ir.Value:
         return builder.add(base, builder.mul(stride, _I64(index)))
 
     def load(address: ir.Value) -> ir.Value:
-        if element == FLOAT:
+        if itemsize == FLOAT:
             return emit_load(builder, address)
         return emit_widen_fp16(builder, builder.load(pointer_to(builder, address, SHORTS), align=1))
 
-    step_bytes = PANEL * element
+    step_bytes = PANEL * itemsize
     places = list(product(range(rows), range(2)))
     outputs = [at(at(out, out_stride, row), _I64(VECTOR_BYTES), half) for row, half in places]
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in places]
@@ -54,7 +54,7 @@ def _emit(builder: ir.IRBuilder, rows: int, element: int, *operands: ir.Value) -
                 line = builder.add(at(stream, loop.index, step_bytes), _I64(offset))
                 emit_prefetch(builder, line)
         step = at(panel, loop.index, step_bytes)
-        halves = [load(at(step, _I64(LANES * element), half)) for half in range(2)]
+        halves = [load(at(step, _I64(LANES * itemsize), half)) for half in range(2)]
         for (row, half), total in zip(places, sums, strict=True):
             factor = emit_splat(builder, builder.load(builder.gep(inputs[row], [loop.index])))
             builder.store(emit_fma(builder, factor, halves[half], builder.load(total)), total)
@@ -64,10 +64,10 @@ def _emit(builder: ir.IRBuilder, rows: int, element: int, *operands: ir.Value) -
 
 @primitive(types.void, *[types.int64] * 11)
 def _any_rows(
-    builder: ir.IRBuilder, rows: ir.Value, element: ir.Value, *operands: ir.Value
+    builder: ir.IRBuilder, rows: ir.Value, itemsize: ir.Value, *operands: ir.Value
 ) -> None:
     for size in (FLOAT, HALF):
-        with builder.if_then(builder.icmp_signed("==", element, _I64(size))):
+        with builder.if_then(builder.icmp_signed("==", itemsize, _I64(size))):
             for count in range(1, TILE_ROWS + 1):
                 with builder.if_then(builder.icmp_signed("==", rows, _I64(count))):
                     _emit(builder, count, size, *operands)

@@ -43,8 +43,8 @@ OP_LINEAR, OP_ROWWISE, OP_CACHE_WRITE, OP_ATTENTION, OP_DELTA, OP_CACHE_MOVE = r
 OP_BYTES = 320
 BOARD_BYTES = 256
 _UNCLAIMED, _OP, _TASKS, _FUSED, _FINISHED = 0, 8, 16, 24, 128
-_OWN_ROWS = 32
-"""The fewest rows for which a thread reads all the weights. With fewer, memory sets the pace."""
+_FUSED_ROWS_PER_THREAD = 32
+"""The fewest at which operations are fused, since each thread then reads all the weights."""
 
 _SPINS_PER_YIELD = 64
 _IDLE_SPINS = 1 << 16
@@ -96,9 +96,9 @@ def _run_task(op: int, task: int, tasks: int, scratch: int) -> None:
 
 @kernel
 def _count_fused(first: int, end: int, threads: int) -> int:
-    """Count the operations from `first` on that are best shared out by rows."""
+    """Count the operations from `first` on to fuse: those in which no row reads another row."""
     rows, op = record(first, ROWWISE).rows, first
-    if threads == 1 or integer(rows, 0) < _OWN_ROWS * threads:
+    if threads == 1 or integer(rows, 0) < _FUSED_ROWS_PER_THREAD * threads:
         return 0
     while op < end and record(op, ROWWISE).rows == rows:
         kind = integer(op, 0)

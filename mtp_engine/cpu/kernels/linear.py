@@ -1,4 +1,4 @@
-"""Linear layers over packed weights. A task is a run of panels for all rows, or the reverse."""
+"""Linear layers over packed weights. A task multiplies a range of rows by a range of panels."""
 
 from mtp_engine.cpu.kernels.memory import FLOAT, Record, int64, integer, kernel, layout
 from mtp_engine.cpu.kernels.simd import VECTOR_BYTES, exp, load, splat, store

@@ -51,7 +51,7 @@ INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _ROUNDER = FLOATS(1.5 * 2**23)
 """Adding it leaves the nearest integer in the low bits."""
-_LARGEST_HALF = FLOATS(65504.0)
+_LARGEST_FP16 = FLOATS(65504.0)
 LEAST_BFLOAT = 2.0**-50
 """A dot product's smaller operands are made zero. Then no sum is a denormal, which x86 flushes."""
 
@@ -99,7 +99,7 @@ def emit_widen_fp16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     # Move sign, exponent and fraction to their float32 places, then correct the exponent's bias.
     moved = builder.and_(builder.shl(builder.sext(bits, INTS), INTS(13)), INTS(~(0b111 << 28)))
     value = builder.fmul(builder.bitcast(moved, FLOATS), FLOATS(2.0**112))
-    is_finite = builder.fcmp_ordered("<=", _emit_abs(builder, value), _LARGEST_HALF)
+    is_finite = builder.fcmp_ordered("<=", _emit_abs(builder, value), _LARGEST_FP16)
     return builder.select(is_finite, value, FLOATS(math.nan))
 
 
@@ -159,10 +159,10 @@ def store_bfloats(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> 
 
 
 @primitive(types.void, types.int64, vector)
-def store_halves(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+def store_fp16(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     """Round to the nearest finite float16, without needing F16C. A NaN stays one."""
     size = _emit_abs(builder, value)
-    size = builder.select(builder.fcmp_ordered(">", size, _LARGEST_HALF), _LARGEST_HALF, size)
+    size = builder.select(builder.fcmp_ordered(">", size, _LARGEST_FP16), _LARGEST_FP16, size)
     bits = builder.bitcast(size, INTS)
     is_odd = builder.and_(builder.lshr(bits, INTS(13)), INTS(1))
     rebiased = builder.add(bits, builder.add(is_odd, INTS(0xFFF - (112 << 23))))
