@@ -295,7 +295,8 @@ def emit_tiles(builder: ir.IRBuilder, storage: int, features: Set[str], op: Oper
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def _tiles(context: Any, storage: Any, operands: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        op = Operands(*cgutils.unpack_tuple(builder, values[1]))
+        fields = (builder.gep(values[1], [I32(i)]) for i in range(len(Operands._fields)))
+        op = Operands(*map(builder.load, fields))
         emit_tiles(builder, storage.literal_value, FEATURES, op)
         return context.get_dummy_value()
 
@@ -315,12 +316,12 @@ def compile_tiles(storage: int) -> object:
     """Make a kind of panel ready to multiply. The result is cached, which keeps its code alive."""
     digest = _DIGEST
 
-    def tiles(a, b, c, d, e, f, g, h, i, j, k, m, n, p):  # type: ignore[no-untyped-def]
-        _tiles(storage, (a, b, c, d, e, f, g, h, i, j, k, m, n, p))
+    def tiles(operands: Any) -> None:
+        _tiles(storage, operands)
         _ = digest
 
     tiles.__qualname__ += f"_{storage}_x{LANES}"  # gives each its own cache files
-    compiled = cfunc(types.void(*_OPERAND_TYPES), cache=True)(tiles)
+    compiled = cfunc(types.void(types.CPointer(types.int64)), cache=True)(tiles)
     _TABLE[storage] = compiled.address
     return compiled
 
@@ -331,8 +332,11 @@ def _call_tiles(builder: ir.IRBuilder, storage: ir.Value, *operands: ir.Value) -
         builder.module, ir.ArrayType(_I64, len(_TABLE)), _TABLE_NAME
     )
     code = builder.load(builder.gep(table, [I32(0), storage]))
-    signature = ir.FunctionType(ir.VoidType(), [_I64] * len(operands))
-    builder.call(pointer_to(builder, code, signature), operands)
+    # As stack arguments, Numba's wrapper would copy them as vectors, which stalls store forwarding.
+    array = cgutils.alloca_once(builder, _I64, len(operands))
+    for index, operand in enumerate(operands):
+        builder.store(operand, builder.gep(array, [I32(index)]))
+    builder.call(pointer_to(builder, code, ir.FunctionType(ir.VoidType(), [array.type])), [array])
 
 
 @kernel
