@@ -17,14 +17,14 @@ from mtp_engine.work import Work
 
 DEFAULT_NODES = 16
 
-# Fitted to the shipped head's drafts and SmolLM2-135M's greedy replies. They affect only speed.
-_TEMPERATURE = 0.9
+# Fitted to the shipped head on model-written prompts, which no figure uses. They affect only speed.
+_TEMPERATURE = 0.8
 """At this temperature the head's probabilities are about the chances of a greedy match."""
-_HEAD_SHARE = 0.9
+_HEAD_SHARE = 0.96
 """What is left after the tokens that the head cannot guess."""
-_COPY_SHARES = {1: 0.04, 2: 0.2, 3: 0.48, 5: 0.62, 8: 0.88}
+_COPY_SHARES = {1: 0.02, 2: 0.14, 3: 0.34, 5: 0.36, 8: 0.82}
 """By the length of prompt lookup's match: the share of a node's chance that its guess takes."""
-_BEST_CHILD = 0.55
+_BEST_CHILD = 0.6
 """The share of a node's chance that its likeliest child is expected to have."""
 _LEAST_CHANCE = 0.03
 

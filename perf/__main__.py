@@ -9,40 +9,41 @@ from collections.abc import Iterator
 _EXAMPLES = """\
 examples:
   python -m perf --only serve report
-  python -m perf --only engine context --llama-server bin/llama-server --gguf f16.gguf"""
+  python -m perf --only acceptance --prompts gsm8k.jsonl"""
 
 Word = str | None
 """None stands for a path that was not given."""
 
 
-def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
-    """Yield each script of this package, with the flags used for the published figures."""
-    for quantization, ggufs in (("none", given.gguf), ("int8", given.gguf_q8)):
-        dtypes = ["float32"] if quantization == "none" else []
-        llama = ["--quantization", quantization, "--llama-server", given.llama_server]
-        llama += ["--gguf", *(ggufs or [None])]
-        offline = ["--offline=32", "--rounds=3", "--slots", "16", "32"]
-        yield "engine", [*llama, "--single=6", *offline, "--dtypes", *dtypes]
-        yield "context", llama
-        alone = [*llama, "--single=16", "--offline=0"]
-        yield "speculation", alone
-        for prompts in given.prompts or [None]:
-            yield "speculation", [*alone, "--dataset", prompts]
+def against_peers(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
+    """Yield the scripts that compare each arithmetic with the peers at the same weight size."""
     both: list[Word] = ["--llama-server", given.llama_server, "--openvino", given.openvino]
-    for modes, ggufs, exported in (
-        (["float32", "bfloat16"], given.gguf, given.openvino_fp16),
-        (["int8", "w8a8"], given.gguf_q8, given.openvino_int8),
+    for flag, (slower, faster), ggufs, exported in (
+        ("--dtype", ("float32", "bfloat16"), given.gguf, given.openvino_fp16),
+        ("--quantization", ("int8", "w8a8"), given.gguf_q8, given.openvino_int8),
     ):
-        weights = ["--gguf", *(ggufs or [None]), "--openvino-model", exported]
-        yield "arithmetic", ["--modes", *modes, *both, *weights]
+        peers = [*both, "--gguf", *(ggufs or [None]), "--openvino-model", exported]
+        yield "arithmetic", ["--modes", slower, faster, "--rounds=7", *peers]
+        alone = [*peers, "--offline=0", flag]
+        for mode in (slower, faster):
+            yield "speculation", [*alone, mode, "--single=20", "--dataset", given.mt_bench]
+        tasks = ["--by-task", "--single=6", "--dataset", given.spec_bench]
+        yield "speculation", [*alone, faster, *tasks]
+        yield "engine", [*alone, slower, "--single=6", "--dtypes", "float32"]
+        yield "context", [*peers, flag, faster, "--prefills=1"]
     weights = ["--gguf", *(given.gguf_q8 or [None])]
     weights += ["--openvino-model", given.openvino_fp16, given.openvino_int8]
-    yield "quantization", ["--dataset", (given.prompts or [None])[-1], *both, *weights]
+    yield "quantization", ["--dataset", given.mt_bench, "--prompts=26", *both, *weights]
+
+
+def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
+    """Yield each script of this package, with the flags used for the published figures."""
+    yield from against_peers(given)
     yield "startup", []
     yield "startup", ["--only=run", "--quantization=int8"]
     yield "startup", ["--only=bench"]
     yield "scenarios", []
-    for prompts in given.prompts or [None]:
+    for prompts in given.prompts or [given.mt_bench]:
         yield "acceptance", ["--dataset", prompts]
         yield "speculation", ["--dataset", prompts, "--single=0", "--offline=0", "--ttft=80"]
     yield "speculation", ["--single=6", "--offline=0", "--delayed"]
@@ -87,7 +88,9 @@ def main() -> int:
     add("--openvino", metavar="VENV", help="an environment that has openvino-genai")
     add("--openvino-fp16", metavar="DIR", help="the default model as optimum-cli exports it")
     add("--openvino-int8", metavar="DIR", help="the same in int8")
-    add("--prompts", nargs="+", metavar="FILE", help="data sets to speculate on")
+    add("--mt-bench", metavar="FILE", help="its question.jsonl")
+    add("--spec-bench", metavar="FILE", help="its question.jsonl")
+    add("--prompts", nargs="+", metavar="FILE", help="data sets for acceptance (default: MT-Bench)")
     add("--aiperf", metavar="VENV", help="an environment that has it")
     add("--guidellm", metavar="VENV", help="an environment that has it")
     add("--vllm", metavar="VENV", help="an environment that has it")

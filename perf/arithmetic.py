@@ -11,7 +11,7 @@ from statistics import median
 from loadgen_harness.flags import whole
 from perf import race
 from perf.contestants import MODES, Contestant, Ours
-from perf.workload import BENCHMARK, WorkItem
+from perf.workload import WorkItem
 
 _CLOSE = 0.7
 """A peer below this share of the best peer's Offline rate gets only one pass."""
@@ -70,7 +70,6 @@ def offline(
 def main() -> None:
     parser = race.model_flags(__doc__)
     add = parser.add_argument
-    add("--model", default=BENCHMARK.model)
     add("--modes", nargs="+", choices=MODES, default=list(MODES))
     add("--rounds", type=whole(1), default=3, metavar="N")
     add("--prefill", type=whole(1), default=512, metavar="TOKENS")

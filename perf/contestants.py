@@ -146,11 +146,15 @@ def _is_ready(port: int) -> bool:
 class OpenVino:
     """OpenVINO GenAI at its default precision, in a process of its own."""
 
-    def __init__(self, environment: Path, model: Path, threads: int, step_tokens: int) -> None:
-        self.name = f"OpenVINO, {model.name}, {step_tokens} tokens a step"
+    def __init__(
+        self, environment: Path, model: Path, threads: int, step_tokens: int, drafts: int
+    ) -> None:
+        lookup = f" and prompt lookup of {drafts}" if drafts else ""
+        self.name = f"OpenVINO, {model.name}, {step_tokens} tokens a step{lookup}"
         script = Path(__file__).with_name("openvino_peer.py")
+        numbers = map(str, (threads, step_tokens, drafts))
         self._process = subprocess.Popen(
-            [environment / "bin/python", "-I", script, model, str(threads), str(step_tokens)],
+            [environment / "bin/python", "-I", script, model, *numbers],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"DO_NOT_TRACK": "1"},
@@ -182,14 +186,14 @@ class OpenVino:
 
 
 class Transformers:
-    def __init__(self, dtype: str, batch_size: int, threads: int) -> None:
+    def __init__(self, model: str, dtype: str, batch_size: int, threads: int) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
         torch.set_num_threads(threads)
         self.name = f"transformers, {dtype}, batches of {batch_size}"
         self._batch_size = batch_size
-        self._model: Any = AutoModelForCausalLM.from_pretrained(BENCHMARK.model, dtype=dtype)
+        self._model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
     def alone(self, job: WorkItem) -> Timing:
         started, stamps = time.perf_counter(), self._generate([job])

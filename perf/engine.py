@@ -9,17 +9,17 @@ from mtp_engine.cpu.weights import int8_bytes
 from perf import race
 from perf.bandwidth import MemoryLimit
 from perf.contestants import Ours, Transformers
-from perf.workload import BENCHMARK, WorkItem
+from perf.workload import WorkItem
 
 
 def single_stream(args: argparse.Namespace, ours: Ours, jobs: list[WorkItem]) -> None:
-    weights = Tensors.open(locate(BENCHMARK.model)).file_bytes()
+    weights = Tensors.open(locate(args.model)).file_bytes()
     if args.quantization != "none":
         weights = int8_bytes(weights // 2)
     with ExitStack() as stack:
         peers = race.llama_variants(args, jobs, [1], stack)
         peers += race.openvino_variants(args, stack)
-        peers += [Transformers(dtype, 1, args.threads) for dtype in args.dtypes]
+        peers += [Transformers(args.model, dtype, 1, args.threads) for dtype in args.dtypes]
         results = race.race_alone([MemoryLimit(weights, args.threads), ours, *peers], jobs)
     limit, rate = results.pop(MemoryLimit.name).decode_rate, results[ours.name].decode_rate
 
@@ -41,7 +41,8 @@ def offline(args: argparse.Namespace, ours: Ours, jobs: list[WorkItem]) -> None:
     with ExitStack() as stack:
         peers = race.llama_variants(args, jobs, args.slots, stack, ["-fa on --kv-unified"])
         peers += race.openvino_variants(args, stack)
-        peers += [Transformers(d, slots, args.threads) for d in args.dtypes for slots in args.slots]
+        for dtype in args.dtypes:
+            peers += [Transformers(args.model, dtype, slots, args.threads) for slots in args.slots]
         race.print_heading("Offline, one pass each", jobs, args.threads)
         rates = race.race_together([ours, *peers], jobs, 1)
         race.print_rates(rates, ours.name)

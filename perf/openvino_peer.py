@@ -15,8 +15,9 @@ if find_spec("openvino_telemetry"):
 import openvino
 import openvino_genai
 
-FOLDER, THREADS, STEP_TOKENS = sys.argv[1], *map(int, sys.argv[2:])
-PROPERTIES = {"INFERENCE_NUM_THREADS": THREADS}
+FOLDER, THREADS, STEP_TOKENS, DRAFTS = sys.argv[1], *map(int, sys.argv[2:])
+# With int8 weights, groups of 64 inputs beat its default of 32, and larger ones gain no more.
+PROPERTIES = {"INFERENCE_NUM_THREADS": THREADS, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}
 
 
 @cache
@@ -24,7 +25,8 @@ def pipeline() -> Any:
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.enable_prefix_caching, scheduler.cache_size = False, 1
     scheduler.max_num_batched_tokens = STEP_TOKENS
-    return openvino_genai.ContinuousBatchingPipeline(FOLDER, scheduler, "CPU", PROPERTIES)
+    properties = PROPERTIES | ({"prompt_lookup": True} if DRAFTS else {})
+    return openvino_genai.ContinuousBatchingPipeline(FOLDER, scheduler, "CPU", properties)
 
 
 def generate(jobs: list[tuple[list[int], int]]) -> list[float]:
@@ -33,6 +35,8 @@ def generate(jobs: list[tuple[list[int], int]]) -> list[float]:
     started, first = time.perf_counter(), None
     for number, (prompt, new_tokens) in enumerate(jobs):
         config = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
+        if DRAFTS:
+            config.num_assistant_tokens, config.max_ngram_size = DRAFTS, 3
         ids = openvino.Tensor(np.array([prompt], np.int64))
         handles.append(engine.add_request(number, ids, config))
     while engine.has_non_finished_requests():

@@ -124,11 +124,10 @@ def scores() -> None:
 def main() -> None:
     parser = race.model_flags(__doc__)
     add = parser.add_argument
-    add("--model", default=BENCHMARK.model, help="to predict with")
     add("--dataset", default=BENCHMARK.dataset, metavar="FILE", help="to predict")
     add("--prompt-column", metavar="NAME")
     add("--prompts", type=whole(1), default=32, metavar="N")
-    add("--no-scores", action="store_true", help="skip the accuracy runs")
+    add("--no-scores", action="store_true", help="skip the default benchmark's accuracy runs")
     args = parser.parse_args()
     predictions(args)
     if not args.no_scores:

@@ -25,6 +25,7 @@ _SETTLE_S = 0.1
 def model_flags(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
+    add("--model", default=BENCHMARK.model, help="one with the default model's tokenizer")
     add("--llama-server", type=path, metavar="PROGRAM", help="built for this CPU")
     add("--gguf", type=path, nargs="+", default=[], help="the model in each type to try")
     add("--openvino", type=path, metavar="VENV", help="an environment that has openvino-genai")
@@ -59,7 +60,7 @@ def common_flags(description: str | None) -> argparse.ArgumentParser:
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"threads": args.threads, "dtype": args.dtype, "quantization": args.quantization}
+    return {name: getattr(args, name) for name in ("model", "threads", "dtype", "quantization")}
 
 
 def load_jobs(args: argparse.Namespace, count: int) -> list[WorkItem]:
@@ -90,14 +91,17 @@ def llama_variants(
 
 
 def openvino_variants(
-    args: argparse.Namespace, stack: contextlib.ExitStack, step_tokens: Sequence[int] = (256, 1024)
+    args: argparse.Namespace,
+    stack: contextlib.ExitStack,
+    step_tokens: Sequence[int] = (256, 1024),
+    drafts: Sequence[int] = (0,),
 ) -> list[Contestant]:
-    """Start a process for each exported model and each limit on the tokens of a step."""
+    """Start a process for each model, limit on a step's tokens and length of prompt lookup."""
     if bool(args.openvino) != bool(args.openvino_model):
         sys.exit("error: --openvino and --openvino-model go together")
     return [
-        stack.enter_context(contextlib.closing(OpenVino(args.openvino, model, args.threads, most)))
-        for model, most in itertools.product(args.openvino_model, step_tokens)
+        stack.enter_context(contextlib.closing(OpenVino(args.openvino, model, args.threads, *rest)))
+        for model, *rest in itertools.product(args.openvino_model, step_tokens, drafts)
     ]
 
 

@@ -47,7 +47,8 @@ def single_stream(
 ) -> None:
     with ExitStack() as stack:
         llamas = race.llama_variants(args, jobs, [1], stack, _LLAMA_LOOKUPS)
-        results = race.race_alone([*ours, *llamas, *race.openvino_variants(args, stack)], jobs)
+        openvino = race.openvino_variants(args, stack, [1024], drafts=[0, 3, 7])
+        results = race.race_alone([*ours, *llamas, *openvino], jobs)
     best = results[ours[0].name]
     race.print_heading(f"Single stream, {task}", jobs, args.threads)
     race.print_table(

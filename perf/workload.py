@@ -88,7 +88,9 @@ def _tokenize(rows: Sequence[Row], count: int, most_tokens: int = 0) -> list[lis
     return [list(sample.input_ids) for sample in samples]
 
 
-def make_jobs(prompts: list[list[int]], **options: Any) -> list[WorkItem]:
-    with Engine(BENCHMARK.model, EngineConfig(runner="cpu", **options)) as engine:
+def make_jobs(
+    prompts: list[list[int]], model: str = BENCHMARK.model, **options: Any
+) -> list[WorkItem]:
+    with Engine(model, EngineConfig(runner="cpu", **options)) as engine:
         ends = engine.generate(prompts, GREEDY)
     return [WorkItem(prompt, len(end.token_ids)) for prompt, end in zip(prompts, ends, strict=True)]
