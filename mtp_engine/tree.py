@@ -17,7 +17,7 @@ from mtp_engine.work import Work
 
 DEFAULT_NODES = 16
 
-# Fitted to the shipped head on model-written prompts, which no figure uses. They affect only speed.
+# Fitted to the shipped head on a separate set of model-written prompts. They affect only speed.
 _TEMPERATURE = 0.8
 """At this temperature the head's probabilities are about the chances of a greedy match."""
 _HEAD_SHARE = 0.96

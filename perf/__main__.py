@@ -1,10 +1,12 @@
-"""Make every table of docs/performance.md. A part whose peer or input is not given is skipped."""
+"""Make the default model's tables in docs/performance.md, skipping those without their inputs."""
 
 import argparse
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
+
+from perf.workload import BENCHMARK
 
 _EXAMPLES = """\
 examples:
@@ -15,25 +17,34 @@ Word = str | None
 """None stands for a path that was not given."""
 
 
+def peer_flags(given: argparse.Namespace, ggufs: list[str] | None, *exported: Word) -> list[Word]:
+    """Return the flags of the peers that are given with their weights."""
+    flags: list[Word] = []
+    if given.llama_server and ggufs:
+        flags += ["--llama-server", given.llama_server, "--gguf", *ggufs]
+    if given.openvino and any(exported):
+        flags += ["--openvino", given.openvino, "--openvino-model", *filter(None, exported)]
+    return flags or [None]
+
+
 def against_peers(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     """Yield the scripts that compare each arithmetic with the peers at the same weight size."""
-    both: list[Word] = ["--llama-server", given.llama_server, "--openvino", given.openvino]
+    prompts = (given.prompts or [BENCHMARK.dataset])[-1]
     for flag, (slower, faster), ggufs, exported in (
         ("--dtype", ("float32", "bfloat16"), given.gguf, given.openvino_fp16),
         ("--quantization", ("int8", "w8a8"), given.gguf_q8, given.openvino_int8),
     ):
-        peers = [*both, "--gguf", *(ggufs or [None]), "--openvino-model", exported]
+        peers = peer_flags(given, ggufs, exported)
         yield "arithmetic", ["--modes", slower, faster, "--rounds=7", *peers]
         alone = [*peers, "--offline=0", flag]
         for mode in (slower, faster):
-            yield "speculation", [*alone, mode, "--single=20", "--dataset", given.mt_bench]
+            yield "speculation", [*alone, mode, "--single=20", "--dataset", prompts]
         tasks = ["--by-task", "--single=6", "--dataset", given.spec_bench]
         yield "speculation", [*alone, faster, *tasks]
         yield "engine", [*alone, slower, "--single=6", "--dtypes", "float32"]
         yield "context", [*peers, flag, faster, "--prefills=1"]
-    weights = ["--gguf", *(given.gguf_q8 or [None])]
-    weights += ["--openvino-model", given.openvino_fp16, given.openvino_int8]
-    yield "quantization", ["--dataset", given.mt_bench, "--prompts=26", *both, *weights]
+    peers = peer_flags(given, given.gguf_q8, given.openvino_fp16, given.openvino_int8)
+    yield "quantization", ["--dataset", prompts, "--prompts=26", *peers]
 
 
 def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
@@ -43,7 +54,7 @@ def parts(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]:
     yield "startup", ["--only=run", "--quantization=int8"]
     yield "startup", ["--only=bench"]
     yield "scenarios", []
-    for prompts in given.prompts or [given.mt_bench]:
+    for prompts in given.prompts or [None]:
         yield "acceptance", ["--dataset", prompts]
         yield "speculation", ["--dataset", prompts, "--single=0", "--offline=0", "--ttft=80"]
     yield "speculation", ["--single=6", "--offline=0", "--delayed"]
@@ -88,9 +99,8 @@ def main() -> int:
     add("--openvino", metavar="VENV", help="an environment that has openvino-genai")
     add("--openvino-fp16", metavar="DIR", help="the default model as optimum-cli exports it")
     add("--openvino-int8", metavar="DIR", help="the same in int8")
-    add("--mt-bench", metavar="FILE", help="its question.jsonl")
     add("--spec-bench", metavar="FILE", help="its question.jsonl")
-    add("--prompts", nargs="+", metavar="FILE", help="data sets for acceptance (default: MT-Bench)")
+    add("--prompts", nargs="+", metavar="FILE", help="data sets; the last is timed against peers")
     add("--aiperf", metavar="VENV", help="an environment that has it")
     add("--guidellm", metavar="VENV", help="an environment that has it")
     add("--vllm", metavar="VENV", help="an environment that has it")

@@ -14,7 +14,7 @@ from perf.contestants import MODES, Contestant, Ours
 from perf.workload import WorkItem
 
 _CLOSE = 0.7
-"""A peer below this share of the best peer's Offline rate gets only one pass."""
+"""A peer that stays below this share of the best peer's Offline rate gets only two rounds."""
 
 
 def random_jobs(count: int, prompt_tokens: int, new_tokens: int) -> list[WorkItem]:
@@ -53,17 +53,18 @@ def prefill(ours: list[Ours], peers: list[Contestant], jobs: list[WorkItem]) -> 
 def offline(
     ours: list[Ours], settings: list[list[Contestant]], jobs: list[WorkItem], rounds: int
 ) -> None:
-    """Choose each peer's setting on a quarter of the work, then race those."""
+    """Choose one of each list of settings on a quarter of the work, then race those."""
     short = [WorkItem(j.prompt[: len(j.prompt) // 4], -(-j.new_tokens // 4), True) for j in jobs]
     trial = race.race_together([each for own in settings for each in own], short, 1)
     peers = [max(own, key=lambda each: trial[each.name]) for own in settings if own]
     running: list[Contestant] = [*ours, *peers]
     rates: dict[str, list[float]] = {each.name: [] for each in running}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, rate in race.race_together(running, jobs, 1).items():
             rates[name].append(rate)
-        least = _CLOSE * max((rates[peer.name][0] for peer in peers), default=0)
-        running = [each for each in running[::-1] if each in ours or rates[each.name][0] >= least]
+        best = max((median(rates[peer.name]) for peer in peers), default=0)
+        least = _CLOSE * best if turn else 0
+        running = [each for each in running[::-1] if each in ours or max(rates[each.name]) >= least]
     print_against_best(rates, peers)
 
 
@@ -87,7 +88,7 @@ def main() -> None:
             args, together, [len(together)], stack, ["-fa on --kv-unified"]
         )
         race.print_heading(f"Offline of {args.model}", together, args.threads)
-        offline(ours, [llamas, openvino], together, args.rounds)
+        offline(ours, [llamas, *([each] for each in openvino)], together, args.rounds)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from perf.contestants import Ours
 from perf.workload import WorkItem, load_prompts, load_tasks, make_jobs
 
 _LLAMA_LOOKUPS = [
-    f"--spec-type ngram-simple --spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m 3"
-    for match in (2, 3)
+    f"--spec-type ngram-simple --spec-ngram-simple-size-n {n} --spec-ngram-simple-size-m {drafts}"
+    for n, drafts in ((2, 3), (3, 3), (3, 7))
 ]
-"""Its own prompt lookup, with 3 drafts like ours. Its default waits for a match of 12 tokens."""
+"""Its own prompt lookup. Its default waits for a match of 12 tokens."""
 
 
 def contestants(args: argparse.Namespace) -> list[Ours]:
