@@ -17,8 +17,8 @@ Word = str | None
 """None stands for a path that was not given."""
 
 
-def peer_flags(given: argparse.Namespace, ggufs: list[str] | None, *exported: Word) -> list[Word]:
-    """Return the flags of the peers that are given with their weights."""
+def given_peers(given: argparse.Namespace, ggufs: list[str] | None, *exported: Word) -> list[Word]:
+    """Return the flags of each peer that has both its program and its weights, or else [None]."""
     flags: list[Word] = []
     if given.llama_server and ggufs:
         flags += ["--llama-server", given.llama_server, "--gguf", *ggufs]
@@ -34,16 +34,16 @@ def against_peers(given: argparse.Namespace) -> Iterator[tuple[str, list[Word]]]
         ("--dtype", ("float32", "bfloat16"), given.gguf, given.openvino_fp16),
         ("--quantization", ("int8", "w8a8"), given.gguf_q8, given.openvino_int8),
     ):
-        peers = peer_flags(given, ggufs, exported)
+        peers = given_peers(given, ggufs, exported)
         yield "arithmetic", ["--modes", slower, faster, "--rounds=7", *peers]
-        alone = [*peers, "--offline=0", flag]
+        one_stream = [*peers, "--offline=0"]
         for mode in (slower, faster):
-            yield "speculation", [*alone, mode, "--single=20", "--dataset", prompts]
+            yield "speculation", [*one_stream, flag, mode, "--single=20", "--dataset", prompts]
         tasks = ["--by-task", "--single=6", "--dataset", given.spec_bench]
-        yield "speculation", [*alone, faster, *tasks]
-        yield "engine", [*alone, slower, "--single=6", "--dtypes", "float32"]
+        yield "speculation", [*one_stream, flag, faster, *tasks]
+        yield "engine", [*one_stream, flag, slower, "--single=6", "--dtypes", "float32"]
         yield "context", [*peers, flag, faster, "--prefills=1"]
-    peers = peer_flags(given, given.gguf_q8, given.openvino_fp16, given.openvino_int8)
+    peers = given_peers(given, given.gguf_q8, given.openvino_fp16, given.openvino_int8)
     yield "quantization", ["--dataset", prompts, "--prompts=26", *peers]
 
 

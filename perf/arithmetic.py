@@ -53,7 +53,7 @@ def prefill(ours: list[Ours], peers: list[Contestant], jobs: list[WorkItem]) -> 
 def offline(
     ours: list[Ours], settings: list[list[Contestant]], jobs: list[WorkItem], rounds: int
 ) -> None:
-    """Choose one of each list of settings on a quarter of the work, then race those."""
+    """Pick the fastest of each list in `settings` in a short trial, then time those and ours."""
     short = [WorkItem(j.prompt[: len(j.prompt) // 4], -(-j.new_tokens // 4), True) for j in jobs]
     trial = race.race_together([each for own in settings for each in own], short, 1)
     peers = [max(own, key=lambda each: trial[each.name]) for own in settings if own]

@@ -25,7 +25,7 @@ _SETTLE_S = 0.1
 def model_flags(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
-    add("--model", default=BENCHMARK.model, help="one with the default model's tokenizer")
+    add("--model", default=BENCHMARK.model, help="must use the default model's tokenizer")
     add("--llama-server", type=path, metavar="PROGRAM", help="built for this CPU")
     add("--gguf", type=path, nargs="+", default=[], help="the model in each type to try")
     add("--openvino", type=path, metavar="VENV", help="an environment that has openvino-genai")
@@ -96,7 +96,7 @@ def openvino_variants(
     step_tokens: Sequence[int] = (256, 1024),
     drafts: Sequence[int] = (0,),
 ) -> list[Contestant]:
-    """Start a process for each model, limit on a step's tokens and length of prompt lookup."""
+    """Start a process for each model, `max_num_batched_tokens` and number of lookup drafts."""
     if bool(args.openvino) != bool(args.openvino_model):
         sys.exit("error: --openvino and --openvino-model go together")
     return [
